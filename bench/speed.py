@@ -1,0 +1,110 @@
+"""Time lorafuse beside cp, PEFT and mlx-lm on a model shaped like Llama 3.2 1B.
+
+Prints Markdown to stdout and progress to stderr. Needs Linux, GNU time, the packages in
+bench/requirements.txt, and `cargo build --release --bins --examples`.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+import export_sections
+import library_sections
+import report
+from fixtures import Fixtures, Shape
+from settings import Settings
+
+RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
+
+# Each section, and the option that names the program it runs.
+SECTIONS = {
+    "export": (export_sections.export, "binary"),
+    "dora": (export_sections.dora, "binary"),
+    "scale": (export_sections.scale, "binary"),
+    "quantized": (export_sections.quantized, "binary"),
+    "load": (library_sections.load, "probe"),
+    "apply": (library_sections.apply, "probe"),
+}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--work",
+        type=Path,
+        required=True,
+        metavar="DIR",
+        help="where inputs are kept and outputs written, on the disk to measure (needs 7 GB)",
+    )
+    parser.add_argument(
+        "--binary",
+        type=Path,
+        default=RELEASE / "lorafuse",
+        metavar="PATH",
+        help="the lorafuse command (default: the release build)",
+    )
+    parser.add_argument(
+        "--probe",
+        type=Path,
+        default=RELEASE / "examples" / "measure",
+        metavar="PATH",
+        help="the measure example (default: the release build)",
+    )
+    parser.add_argument(
+        "--repeat",
+        type=int,
+        default=5,
+        metavar="N",
+        help="runs of cp and lorafuse (default: 5); PEFT and mlx-lm run once",
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        choices=SECTIONS,
+        help="a section to run, repeatable (default: all but scale, which needs 55 GB)",
+    )
+    parser.add_argument("--skip-peers", action="store_true", help="do not time PEFT or mlx-lm")
+    arguments = parser.parse_args()
+
+    if sys.platform != "linux":
+        parser.error("the benchmark runs on Linux only")
+    if arguments.repeat < 1:
+        parser.error("--repeat must be at least 1")
+    arguments.only = arguments.only or [name for name in SECTIONS if name != "scale"]
+    for name in arguments.only:
+        option = SECTIONS[name][1]
+        if not (program := getattr(arguments, option)).is_file():
+            parser.error(
+                f"{program} is missing: run `cargo build --release --bins --examples`, "
+                f"or pass --{option}"
+            )
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    work = arguments.work.resolve()
+    work.mkdir(parents=True, exist_ok=True)
+    settings = Settings(
+        fixtures=Fixtures(work, Shape()),
+        binary=arguments.binary.resolve(),
+        probe=arguments.probe.resolve(),
+        repeat=arguments.repeat,
+        peers=not arguments.skip_peers,
+    )
+    report.paragraph("# Speed")
+    report.machine(work)
+    if settings.peers:
+        report.peer_versions()
+    report.paragraph(
+        f"Times of `cp` and lorafuse are the median and range of {settings.repeat} interleaved "
+        "runs; PEFT and mlx-lm run once. An export is timed from the start of its process until "
+        "its output is flushed to disk. Inputs are in the page cache unless a heading says "
+        "otherwise. Peak memory is the largest resident set of any run."
+    )
+    for name in arguments.only:
+        SECTIONS[name][0](settings)
+
+
+if __name__ == "__main__":
+    main()
