@@ -1,0 +1,83 @@
+// What Rust may call. Each function forwards to one MLX operation or runs one of our primitives;
+// the checks that MLX lacks are made on the Rust side.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+
+#include "mlx/array.h"
+#include "mlx/stream.h"
+#include "rust/cxx.h"
+
+namespace rust::behavior {
+
+// cxx's own handler lets anything but a std::exception end the process.
+template <typename Try, typename Fail>
+static void trycatch(Try&& body, Fail&& fail) noexcept try {
+  body();
+} catch (const std::exception& error) {
+  fail(error.what());
+} catch (...) {
+  fail("an exception of unknown type");
+}
+
+}  // namespace rust::behavior
+
+namespace lorafuse {
+
+namespace mx = mlx::core;
+
+using Array = mx::array;
+using Owned = std::unique_ptr<Array>;
+using Dims = rust::Slice<const int32_t>;
+
+// Defined in src/mlx/ffi.rs.
+enum class Element : uint8_t;
+enum class InstructionSet : uint8_t;
+struct BlockSpec;
+struct Operands;
+struct Sums;
+
+inline Owned own(Array array) { return std::make_unique<Array>(std::move(array)); }
+
+// The calling thread's stream on the CPU or the GPU.
+mx::Stream stream(bool gpu);
+
+// runtime.cpp
+rust::String version();
+bool has_gpu();
+
+// array.cpp
+Owned allocate(Dims shape, Element element);
+Owned share(const Array& a);
+Owned evaluate(const Array& a, bool gpu);
+uint8_t* address(const Array& a);
+Dims shape(const Array& a);
+Owned astype(const Array& a, Element element, bool gpu);
+Owned reshape(const Array& a, Dims shape, bool gpu);
+Owned broadcast_to(const Array& a, Dims shape, bool gpu);
+Owned transpose(const Array& a, Dims axes, bool gpu);
+Owned slice(const Array& a, Dims start, Dims stop, bool gpu);
+Owned take(const Array& a, const Array& indices, bool gpu);
+Owned concatenate(const Array& a, const Array& b, int32_t axis, bool gpu);
+Owned add(const Array& a, const Array& b, bool gpu);
+Owned subtract(const Array& a, const Array& b, bool gpu);
+Owned multiply(const Array& a, const Array& b, bool gpu);
+Owned divide(const Array& a, const Array& b, bool gpu);
+Owned matmul(const Array& a, const Array& b, bool gpu);
+Owned sqrt(const Array& a, bool gpu);
+Owned tanh(const Array& a, bool gpu);
+Owned sum(const Array& a, int32_t axis, bool gpu);
+Owned argmax(const Array& a, int32_t axis, bool gpu);
+Owned softmax(const Array& a, int32_t axis, bool gpu);
+Owned dequantize(const Array& codes, const Array& scales, const Owned& biases, int32_t group,
+                 int32_t bits, rust::Str mode);
+
+// primitive.cpp
+bool can_run(InstructionSet set);
+Owned fuse(Owned block, const BlockSpec& spec, const Operands& operands, size_t bytes, Sums& sums);
+Owned square_sums(const Array& block, const BlockSpec& spec, const Operands& operands,
+                  bool by_column);
+
+}  // namespace lorafuse

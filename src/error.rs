@@ -1,0 +1,235 @@
+//! The library's error: one or more problems, each with a stable kind.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::{fmt, io};
+
+/// The result of a call into this library.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for programs. Messages may be reworded; kinds stay.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A value passed by the caller is out of range or does not fit another.
+    InvalidArgument,
+    /// A file or folder that was named does not exist.
+    NotFound,
+    /// Reading or writing failed, or an input changed while it was in use.
+    Io,
+    /// The base model's files are damaged or contradict each other.
+    InvalidCheckpoint,
+    /// The adapter's files are damaged or contradict each other.
+    InvalidAdapter,
+    /// The input is sound, but cannot be fused, stored or done here.
+    Unsupported,
+    /// An input is past a stated limit.
+    Limit,
+    /// The base's Conv1D layout is in doubt, or is not the one that the adapter was made for.
+    Layout,
+    /// The adapter does not fit this base, or two adapters do not fit each other.
+    Mismatch,
+    /// A factor, a scale or a result is infinite or not a number.
+    NotFinite,
+    /// Rounding kept less of the update than the caller required.
+    UpdateLost,
+    /// The destination exists or may not be replaced.
+    Destination,
+    /// MLX refused or failed an operation, or memory ran out.
+    Mlx,
+    /// Another process of the group is absent, failed, stalled or disagrees.
+    Distributed,
+    /// The caller stopped the work.
+    Cancelled,
+}
+
+/// One thing that is wrong.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Problem {
+    kind: ErrorKind,
+    subject: Option<String>,
+    message: String,
+}
+
+impl Problem {
+    /// The kind of this problem.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The tensor, module or config field that it is about, if it is about one.
+    pub fn subject(&self) -> Option<&str> {
+        self.subject.as_deref()
+    }
+
+    /// The cause and the remedy, on one line, with control characters escaped.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// What is left of the message without its subject and its numbers.
+    fn pattern(&self) -> String {
+        let subject = self.subject.as_deref().unwrap_or("\0");
+        self.message.replace(subject, "").replace(|c: char| c.is_ascii_digit(), "")
+    }
+}
+
+/// Everything that stopped a call. Displaying it folds many like problems into one line.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error {
+    /// Sorted, and never empty.
+    problems: Vec<Problem>,
+}
+
+impl Error {
+    /// An error of one problem, for implementations of this crate's traits.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
+        let message = printable(&message.to_string());
+        Self { problems: vec![Problem { kind, subject: None, message }] }
+    }
+
+    /// The kind of the first problem.
+    pub fn kind(&self) -> ErrorKind {
+        self.problems[0].kind
+    }
+
+    /// Every problem, sorted by kind and subject. There is at least one.
+    pub fn problems(&self) -> &[Problem] {
+        &self.problems
+    }
+
+    pub(crate) fn about(mut self, subject: &str) -> Self {
+        for problem in &mut self.problems {
+            problem.subject.get_or_insert_with(|| subject.to_owned());
+        }
+        self
+    }
+
+    /// Says which file or adapter the problems are in.
+    pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
+        let place = printable(&place.to_string());
+        for problem in &mut self.problems {
+            problem.message = format!("{place}: {}", problem.message);
+        }
+        self
+    }
+
+    pub(crate) fn io(action: &str, path: &Path, error: &io::Error) -> Self {
+        let (kind, remedy) = match error.kind() {
+            io::ErrorKind::NotFound => (ErrorKind::NotFound, "; check the path"),
+            io::ErrorKind::PermissionDenied => (ErrorKind::Io, "; check its permissions"),
+            io::ErrorKind::StorageFull => (ErrorKind::Io, "; free some space, or use another disk"),
+            _ => (ErrorKind::Io, ""),
+        };
+        Self::new(kind, format_args!("cannot {action} {}: {error}{remedy}", path.display()))
+    }
+}
+
+/// Joins the problems of several errors, or gives `None` if there are none.
+fn joined(errors: Vec<Error>) -> Option<Error> {
+    let mut problems: Vec<_> = errors.into_iter().flat_map(|error| error.problems).collect();
+    problems.sort();
+    problems.dedup();
+    (!problems.is_empty()).then_some(Error { problems })
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut groups: Vec<Vec<&Problem>> = Vec::new();
+        let mut places = HashMap::new();
+        for problem in &self.problems {
+            let at = *places.entry(problem.pattern()).or_insert(groups.len());
+            if at == groups.len() {
+                groups.push(Vec::new());
+            }
+            groups[at].push(problem);
+        }
+        let mut lines = Vec::new();
+        for group in groups {
+            if group.len() <= 4 {
+                lines.extend(group.iter().map(|problem| problem.message.clone()));
+                continue;
+            }
+            let others = group[1..].iter().filter_map(|problem| problem.subject());
+            let examples = printable(&others.take(3).collect::<Vec<_>>().join(", "));
+            let (first, more) = (&group[0].message, group.len() - 1);
+            lines.push(format!("{first} (and {more} more like it, such as {examples})"));
+        }
+        match lines.as_slice() {
+            [only] => f.write_str(only),
+            _ => write!(f, "{} problems:\n  - {}", self.problems.len(), lines.join("\n  - ")),
+        }
+    }
+}
+
+/// `main` prints a returned error with `Debug`, so that has to be readable too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Names come from files, and must not be able to drive the terminal that shows them.
+pub(crate) fn printable(text: &str) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    shown
+}
+
+/// Collects errors, so that all of them are reported together.
+#[derive(Default)]
+pub(crate) struct Problems(Vec<Error>);
+
+impl Problems {
+    pub fn push(&mut self, error: Error) {
+        self.0.push(error);
+    }
+
+    /// The value, or `None` with the error noted.
+    pub fn keep<T>(&mut self, result: Result<T>) -> Option<T> {
+        result.map_err(|error| self.push(error)).ok()
+    }
+
+    pub fn finish(self) -> Result<()> {
+        joined(self.0).map_or(Ok(()), Err)
+    }
+}
+
+/// Names the path in the error of a file operation.
+pub(crate) trait IoContext<T> {
+    fn or_cannot(self, action: &str, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn or_cannot(self, action: &str, path: &Path) -> Result<T> {
+        self.map_err(|error| Error::io(action, path, &error.into()))
+    }
+}
+
+/// An [`Error`] of the named kind with a formatted message.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::Error::new($crate::ErrorKind::$kind, format_args!($($message)+))
+    };
+}
+
+/// Returns that error.
+macro_rules! bail {
+    ($($error:tt)+) => { return Err($crate::error::error!($($error)+)) };
+}
+
+/// Returns that error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($error:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            $crate::error::bail!($($error)+);
+        }
+    };
+}
+
+pub(crate) use {bail, ensure, error};

@@ -1,0 +1,22 @@
+//! Limits on input, each far above real use. docs/formats.md lists them.
+
+/// A safetensors header, as in the safetensors library.
+pub const HEADER_BYTES: u64 = 100_000_000;
+/// A config or an index.
+pub const JSON_BYTES: u64 = 100_000_000;
+/// Tensors in one file or one checkpoint.
+pub const TENSORS: usize = 1_000_000;
+/// Axes of a tensor.
+pub const AXES: usize = 16;
+/// The length of an axis, which MLX holds in an `i32`.
+pub const AXIS_LENGTH: usize = i32::MAX as usize;
+/// Values in one row of a weight that is computed on. A worker holds a few dozen rows.
+pub const ROW_LENGTH: usize = 1 << 22;
+/// The rank of one pair of factors.
+pub const RANK: usize = 1 << 16;
+/// The length of one pattern in an adapter's config.
+pub const PATTERN_BYTES: usize = 1 << 16;
+/// Backtracking steps in one match of a pattern.
+pub const PATTERN_STEPS: usize = 100_000;
+/// Threads that one call may use.
+pub const THREADS: usize = 1024;
