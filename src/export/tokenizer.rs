@@ -1,0 +1,148 @@
+//! A tokenizer or chat template that was saved beside an adapter is the one that it was trained
+//! with, so it wins over the base's, and nothing of the base's may be left to shadow it.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+use walkdir::WalkDir;
+
+use super::side::{Content, SideFiles};
+use crate::adapter::{Member, settings};
+use crate::error::{ErrorKind, IoContext, Result, ensure};
+use crate::format::json;
+
+const CONFIG: &str = "tokenizer_config.json";
+const TEMPLATE_FIELD: &str = "chat_template";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Vocabulary,
+    /// Means something only together with the vocabulary or the config.
+    Companion,
+    Config,
+    Template,
+}
+
+fn role(relative: &Path) -> Option<Role> {
+    Some(match relative.iter().next()?.to_str()? {
+        "tokenizer.json"
+        | "tokenizer.model"
+        | "vocab.json"
+        | "vocab.txt"
+        | "merges.txt"
+        | "spiece.model"
+        | "sentencepiece.bpe.model"
+        | "tekken.json" => Role::Vocabulary,
+        "special_tokens_map.json" | "added_tokens.json" => Role::Companion,
+        CONFIG => Role::Config,
+        "chat_template.jinja" | "chat_template.json" | "additional_chat_templates" => {
+            Role::Template
+        }
+        _ => return None,
+    })
+}
+
+fn is_same(one: &Path, other: &Path) -> Result<bool> {
+    Ok(fs::read(one).or_cannot("read", one)? == fs::read(other).or_cannot("read", other)?)
+}
+
+/// The tokenizer files of all adapters, which must not contradict each other.
+fn gather(members: &[Member]) -> Result<BTreeMap<PathBuf, PathBuf>> {
+    let mut files = BTreeMap::<_, PathBuf>::new();
+    let folders = members.iter().filter_map(|member| member.contents.folder.as_deref());
+    // Without its config, the folder that a file lies in is not known to be the adapter's.
+    for folder in folders.filter(|folder| folder.join(settings::FILE).exists()) {
+        let relative = |path: &Path| path.strip_prefix(folder).unwrap_or(path).to_owned();
+        let walk = WalkDir::new(folder)
+            .min_depth(1)
+            .into_iter()
+            .filter_entry(|entry| role(&relative(entry.path())).is_some());
+        for entry in walk {
+            let path = entry.or_cannot("list", folder)?.into_path();
+            if !path.is_dir() {
+                crate::format::input::Input::at(&path)?;
+                let first = files.entry(relative(&path)).or_insert_with(|| path.clone());
+                ensure!(
+                    *first == path || is_same(first, &path)?,
+                    Mismatch,
+                    "{} and {} differ, and the result can have only one; move away the one that it should not have",
+                    first.display(),
+                    path.display()
+                );
+            }
+        }
+    }
+    Ok(files)
+}
+
+/// Puts the adapters' files in the place of the base's, and names those that make a difference.
+pub fn adopt(members: &[Member], side: &mut SideFiles) -> Result<Vec<PathBuf>> {
+    let files = gather(members)?;
+    let base_path = |side: &SideFiles, relative: &Path| match side.files.get(relative) {
+        Some(Content::Copy(path)) => Some(path.clone()),
+        _ => None,
+    };
+    let mut differing = Vec::new();
+    for (relative, path) in &files {
+        if !base_path(side, relative).map_or(Ok(false), |base| is_same(&base, path))? {
+            differing.push(relative.clone());
+        }
+    }
+    let read =
+        |path: Option<&PathBuf>, kind| path.map(|path| json::read_object(path, kind)).transpose();
+    let own_config = read(files.get(Path::new(CONFIG)), ErrorKind::InvalidAdapter)?;
+    let has_template_field = own_config
+        .as_ref()
+        .is_some_and(|config| config.get(TEMPLATE_FIELD).is_some_and(|field| !field.is_null()));
+    let has_template =
+        has_template_field || files.keys().any(|relative| role(relative) == Some(Role::Template));
+    if differing.is_empty() && !has_template {
+        return Ok(differing);
+    }
+    let base_config =
+        read(base_path(side, Path::new(CONFIG)).as_ref(), ErrorKind::InvalidCheckpoint)?;
+
+    let differs = |wanted: Role| differing.iter().any(|relative| role(relative) == Some(wanted));
+    let is_stale = |relative: &Path| match role(relative) {
+        Some(Role::Vocabulary) => differs(Role::Vocabulary),
+        Some(Role::Companion) if relative.ends_with("added_tokens.json") => {
+            differs(Role::Vocabulary)
+        }
+        Some(Role::Companion) => differs(Role::Config),
+        Some(Role::Template) => has_template,
+        _ => false,
+    };
+    let stale: Vec<_> = side
+        .files
+        .keys()
+        .filter(|relative| is_stale(relative) && !files.contains_key(*relative))
+        .cloned()
+        .collect();
+    for relative in stale {
+        side.files.remove(&relative);
+        side.left_out.insert(relative);
+    }
+    side.files.extend(files.into_iter().map(|(relative, path)| (relative, Content::Copy(path))));
+
+    let base_template = base_config
+        .as_ref()
+        .and_then(|config| config.get(TEMPLATE_FIELD))
+        .filter(|field| !field.is_null())
+        .cloned();
+    let edited = match (own_config, base_config, base_template) {
+        // The base's field would shadow the adapter's file for tools that read only the field.
+        (None, Some(mut config), Some(_)) if has_template => {
+            config.shift_remove(TEMPLATE_FIELD).map(|_: Value| config)
+        }
+        // The adapter has no template, so the base's must not go with the base's config.
+        (Some(mut config), _, Some(template)) if !has_template => {
+            config.insert(TEMPLATE_FIELD.into(), template);
+            Some(config)
+        }
+        _ => None,
+    };
+    side.files.extend(edited.map(|config| (CONFIG.into(), Content::Text(json::to_text(&config)))));
+    Ok(differing)
+}

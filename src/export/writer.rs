@@ -1,0 +1,155 @@
+//! Writes tensors into their shards, from many threads, and keeps the disk busy meanwhile.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::shards::Shards;
+use crate::error::{IoContext, Result};
+use crate::exec::{Origin, Sink};
+
+/// Shards kept open at once. A checkpoint can have more than a process may open.
+const OPEN_FILES: usize = 32;
+
+pub struct Writer<'a> {
+    folder: &'a Path,
+    shards: &'a Shards<'a>,
+    open: Mutex<BTreeMap<usize, Arc<File>>>,
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(folder: &'a Path, shards: &'a Shards<'a>) -> Self {
+        Self { folder, shards, open: Mutex::default() }
+    }
+
+    /// Makes every shard at its full size, with its header.
+    pub fn create_files(&self) -> Result<()> {
+        for (index, shard) in self.shards.files.iter().enumerate() {
+            let path = self.path(index);
+            File::create_new(&path).or_cannot("create", &path)?;
+            let file = self.file(index)?;
+            os::allocate(&file, shard.len)
+                .and_then(|()| file.write_all_at(&shard.header, 0))
+                .or_cannot("write", &path)?;
+        }
+        Ok(())
+    }
+
+    /// Returns once all that was written is on the disk.
+    pub fn flush(&self) -> Result<()> {
+        let open = std::mem::take(&mut *self.open.lock().unwrap_or_else(PoisonError::into_inner));
+        open.into_iter()
+            .try_for_each(|(index, file)| file.sync_all().or_cannot("write", &self.path(index)))
+    }
+
+    fn path(&self, index: usize) -> PathBuf {
+        self.folder.join(&self.shards.files[index].name)
+    }
+
+    fn file(&self, index: usize) -> Result<Arc<File>> {
+        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(file) = open.get(&index) {
+            return Ok(file.clone());
+        }
+        let idle =
+            open.iter().find(|(_, file)| Arc::strong_count(file) == 1).map(|(index, _)| *index);
+        if let Some((index, file)) =
+            idle.filter(|_| open.len() >= OPEN_FILES).and_then(|index| open.remove_entry(&index))
+        {
+            file.sync_all().or_cannot("write", &self.path(index))?;
+        }
+        let path = self.path(index);
+        let file = Arc::new(File::options().write(true).open(&path).or_cannot("write", &path)?);
+        open.insert(index, file.clone());
+        Ok(file)
+    }
+}
+
+impl Sink for Writer<'_> {
+    fn write(&self, name: &str, offset: u64, bytes: &[u8]) -> Result<()> {
+        let (index, start) = self.shards.places[name];
+        let file = self.file(index)?;
+        file.write_all_at(bytes, start + offset).or_cannot("write", &self.path(index))?;
+        os::start_writeback(&file, start + offset, bytes.len() as u64);
+        Ok(())
+    }
+
+    fn copy(&self, name: &str, origin: Origin, mut bytes: Range<u64>) -> Result<()> {
+        if let Origin::File(stored) = origin {
+            let (index, start) = self.shards.places[name];
+            let (file, to) = (self.file(index)?, start + bytes.start);
+            let copied = stored.input.with_file(|from| {
+                os::copy(from, stored.offset + bytes.start, &file, to, bytes.end - bytes.start)
+            })?;
+            os::start_writeback(&file, to, copied.unwrap_or(0));
+            bytes.start += copied.unwrap_or(0);
+        }
+        // Whatever the kernel would not copy goes the plain way, which also gives a proper error.
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let mut buffer = vec![0; (bytes.end - bytes.start) as usize];
+        origin.read_at(bytes.start, &mut buffer)?;
+        self.write(name, bytes.start, &buffer)
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod os {
+    use std::fs::File;
+    use std::io;
+    use std::num::NonZeroU64;
+
+    use rustix::fs::{self, Advice, FallocateFlags};
+    use rustix::io::Errno;
+
+    /// Reserves the blocks where the file system can, so that a full disk shows at once.
+    pub fn allocate(file: &File, len: u64) -> io::Result<()> {
+        match fs::fallocate(file, FallocateFlags::empty(), 0, len) {
+            Err(full @ (Errno::NOSPC | Errno::DQUOT)) => Err(full.into()),
+            _ => file.set_len(len),
+        }
+    }
+
+    /// Copies within the kernel as much as it will, and says how much that was.
+    pub fn copy(from: &File, mut at: u64, to: &File, mut to_at: u64, len: u64) -> u64 {
+        let mut done = 0;
+        while done < len
+            && let Ok(count @ 1..) = fs::copy_file_range(
+                from,
+                Some(&mut at),
+                to,
+                Some(&mut to_at),
+                (len - done) as usize,
+            )
+        {
+            done += count as u64;
+        }
+        done
+    }
+
+    /// Has the disk start on these bytes now, and not all at once at the final flush.
+    pub fn start_writeback(file: &File, offset: u64, len: u64) {
+        if let Some(len) = NonZeroU64::new(len) {
+            fs::fadvise(file, offset, Some(len), Advice::DontNeed).ok();
+        }
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod os {
+    use std::fs::File;
+
+    pub fn allocate(file: &File, len: u64) -> std::io::Result<()> {
+        file.set_len(len)
+    }
+
+    pub fn copy(_: &File, _: u64, _: &File, _: u64, _: u64) -> u64 {
+        0
+    }
+
+    pub fn start_writeback(_: &File, _: u64, _: u64) {}
+}

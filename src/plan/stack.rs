@@ -1,0 +1,70 @@
+//! The model's stack of layers, found from its keys and config.
+
+use std::collections::BTreeMap;
+
+use crate::error::{Result, bail};
+use crate::{Catalog, names};
+
+const CONTAINERS: [&str; 5] = ["layers", "layer", "h", "blocks", "block"];
+
+pub struct Stack {
+    /// What comes before a layer's number.
+    prefix: String,
+    pub count: usize,
+}
+
+impl Catalog {
+    /// How many layers the text model has. It is an error if there is no single stack of them.
+    pub fn layer_count(&self) -> Result<usize> {
+        Stack::of(self).map(|stack| stack.count)
+    }
+}
+
+impl Stack {
+    pub fn of(catalog: &Catalog) -> Result<Self> {
+        let mut stacks = BTreeMap::new();
+        for (prefix, layer, _) in catalog.names().filter_map(names::split_at_layer) {
+            let count = stacks.entry(prefix).or_insert(0);
+            *count = layer.saturating_add(1).max(*count);
+        }
+        let stated = catalog.config.layer_count();
+        // Each test narrows the choice, unless it would leave nothing.
+        let mut narrow = |test: &dyn Fn(&str, usize) -> bool| {
+            if stacks.iter().any(|(prefix, count)| test(prefix, *count)) {
+                stacks.retain(|prefix, count| test(prefix, *count));
+            }
+        };
+        narrow(&|prefix, _| !names::is_in_tower(prefix) && !prefix.contains("mtp"));
+        narrow(&|prefix, _| CONTAINERS.contains(&names::leaf(prefix)));
+        let has_two_halves = ["encoder", "decoder"].iter().all(|half| {
+            catalog.names().any(|key| {
+                key.contains(half)
+                    && names::split_at_layer(key).is_some()
+                    && !names::is_in_tower(key)
+            })
+        });
+        narrow(&|_, count| !has_two_halves && Some(count) == stated);
+
+        let remedy = "choose each stage's tensors by name, with Stage::matching";
+        match Vec::from_iter(stacks)[..] {
+            // Layers past the stated count, which predict further tokens, are extras of the last.
+            [(prefix, count)] => Ok(Self { prefix: prefix.into(), count: stated.unwrap_or(count) }),
+            [] => bail!(Unsupported, "the model has no numbered layers; {remedy}"),
+            ref several => {
+                let prefixes: Vec<_> = several.iter().map(|(prefix, _)| *prefix).collect();
+                bail!(
+                    Unsupported,
+                    "the model has no single stack of layers, but {}; {remedy}",
+                    prefixes.join(" and ")
+                )
+            }
+        }
+    }
+
+    /// The layer that a key of the base is in.
+    pub fn layer_of(&self, key: &str) -> Option<usize> {
+        names::split_at_layer(key)
+            .filter(|(prefix, layer, _)| *prefix == self.prefix && *layer < self.count)
+            .map(|(_, layer, _)| layer)
+    }
+}

@@ -1,0 +1,100 @@
+//! Changing the adapter of a model that stays loaded.
+
+use std::path::Path;
+
+use crate::error::{Error, Result, ensure, error};
+use crate::{Adapter, AdapterInfo, Fusion, WeightMap};
+
+/// An engine whose adapter can be changed without reloading its model.
+///
+/// Each method's default is an error of the kind [`Unsupported`](crate::ErrorKind::Unsupported), so
+/// an engine that cannot do this implements the trait with no methods.
+pub trait HotSwap {
+    /// Makes the adapter at `path` the active one. `scale` multiplies its own, and a negative one
+    /// inverts the update. After an error the previous adapter, or none, is still active.
+    fn load_adapter(&mut self, path: &Path, scale: f64) -> Result<()> {
+        let _ = (path, scale);
+        Err(unsupported())
+    }
+
+    /// Returns to the base model. With no adapter active, it does nothing.
+    fn unload_adapter(&mut self) -> Result<()> {
+        Err(unsupported())
+    }
+
+    /// The active adapter, if there is one.
+    fn active_adapter(&self) -> Result<Option<AdapterInfo>> {
+        Err(unsupported())
+    }
+}
+
+fn unsupported() -> Error {
+    error!(Unsupported, "this engine cannot change adapters while its model is loaded")
+}
+
+/// A base model and at most one adapter fused into it.
+///
+/// The base's tensors are kept, and every adapter is fused from them, so unloading restores the base
+/// bit for bit. Only the tensors that the adapter touches are held twice, and a third time while
+/// one adapter takes over from another.
+#[derive(Clone, Debug)]
+pub struct Slot {
+    base: WeightMap,
+    options: Fusion,
+    fused: Option<WeightMap>,
+}
+
+impl Slot {
+    /// A slot with no adapter active.
+    pub fn new(base: WeightMap) -> Self {
+        Self { base, options: Fusion::new(), fused: None }
+    }
+
+    /// A slot that fuses with the options of `options`, which has no adapter. A map that holds one
+    /// stage needs its [`stage`](Fusion::stage) given here.
+    pub fn with_options(base: WeightMap, options: Fusion) -> Result<Self> {
+        ensure!(
+            options.plan(&base.catalog())?.members.is_empty(),
+            InvalidArgument,
+            "a slot's options cannot have an adapter; use `swap`"
+        );
+        Ok(Self { base, options, fused: None })
+    }
+
+    /// The weights to compute with now. Their [`report`](WeightMap::report) has the adapter's warnings.
+    pub fn weights(&self) -> &WeightMap {
+        self.fused.as_ref().unwrap_or(&self.base)
+    }
+
+    /// [`HotSwap::load_adapter`], for an adapter that is already open or is a blend.
+    pub fn swap(&mut self, adapter: &Adapter, scale: f64) -> Result<()> {
+        let mut fused = self.base.clone();
+        self.options
+            .clone()
+            .adapter(adapter, scale)
+            .plan(&self.base.catalog())?
+            .fuse_into(&mut fused)?;
+        self.fused = Some(fused);
+        Ok(())
+    }
+
+    /// The base, as it was given.
+    pub fn into_base(self) -> WeightMap {
+        self.base
+    }
+}
+
+impl HotSwap for Slot {
+    fn load_adapter(&mut self, path: &Path, scale: f64) -> Result<()> {
+        self.swap(&Adapter::open(path)?, scale)
+    }
+
+    fn unload_adapter(&mut self) -> Result<()> {
+        self.fused = None;
+        Ok(())
+    }
+
+    fn active_adapter(&self) -> Result<Option<AdapterInfo>> {
+        Ok(self.fused.as_ref().and_then(|fused| fused.report()?.adapters().first().cloned()))
+    }
+}
