@@ -28,6 +28,8 @@
 //! ```
 //!
 //! - A [`Slot`] changes adapters while the model stays loaded.
+//! - A [`Layer`] applies an update without fusing it.
+//! - [`Adapter::blend`] and [`Adapter::save`] make new adapters for PEFT and mlx-lm.
 //! - A [`Stage`] loads one part of a model that is too big for one machine.
 //! - [`mlx`] has enough of MLX to compute with the weights.
 //!
@@ -43,24 +45,30 @@ mod error;
 mod exec;
 mod export;
 mod format;
+mod layer;
 mod limits;
 mod load;
 pub mod mlx;
 mod names;
 mod plan;
+mod save;
 mod slot;
 mod storage;
 mod weights;
 
-pub use adapter::{Adapter, AdapterInfo, Dialect, Method, ReadOptions, ScaleSource, TargetInfo};
+pub use adapter::{
+    Adapter, AdapterInfo, BlendOptions, Dialect, Method, ReadOptions, ScaleSource, TargetInfo,
+};
 pub use checkpoint::{Catalog, Checkpoint};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Problem, Result};
 pub use export::ExportOptions;
+pub use layer::Layer;
 pub use load::load;
 pub use mlx::tensor::Tensor;
 pub use plan::{
     Action, Conv1d, Fusion, Layout, Ownership, Plan, Report, Split, Stage, TensorReport,
 };
+pub use save::{SaveOptions, SaveReport};
 pub use slot::{HotSwap, Slot};
 pub use weights::WeightMap;

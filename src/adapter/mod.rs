@@ -1,11 +1,12 @@
 //! Adapters, read into plain data. Nothing here knows a base model or MLX.
 
+pub(crate) mod blend;
 pub(crate) mod contents;
 mod ends;
 mod factors;
 mod info;
 mod keys;
-mod locate;
+pub(crate) mod locate;
 pub(crate) mod matrix;
 mod mlx_lm;
 mod pattern;
@@ -17,6 +18,7 @@ pub(crate) mod update;
 use std::path::Path;
 use std::sync::Arc;
 
+pub use blend::BlendOptions;
 pub use info::{AdapterInfo, Dialect, Method, ScaleSource, TargetInfo};
 
 use crate::error::{ErrorKind, Problems, Result, ensure};
@@ -152,7 +154,7 @@ impl Adapter {
         Self::of_members(vec![Member { contents: Arc::new(contents), weight: 1.0 }])
     }
 
-    fn of_members(members: Vec<Member>) -> Self {
+    pub(crate) fn of_members(members: Vec<Member>) -> Self {
         Self { info: Arc::new(AdapterInfo::of(&members)), members: members.into() }
     }
 }

@@ -13,7 +13,7 @@ use crate::limits;
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Index {
     pub file: String,
     pub metadata: Object,

@@ -20,7 +20,7 @@ use config::Config;
 /// A folder of safetensors weights, in one file or in shards with an index.
 ///
 /// Opening reads headers only. Shards may be absent, which is an error once a plan needs them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Checkpoint {
     folder: PathBuf,
     catalog: Catalog,

@@ -42,7 +42,7 @@ impl Stored {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Header {
     pub metadata: Metadata,
     /// In file order.

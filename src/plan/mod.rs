@@ -9,12 +9,12 @@ mod place;
 mod planner;
 pub(crate) mod quantization;
 mod report;
-mod resolve;
+pub(crate) mod resolve;
 mod sizes;
 mod stack;
 mod stage;
 pub(crate) mod step;
-mod tying;
+pub(crate) mod tying;
 
 pub use fusion::Fusion;
 pub use layout::{Conv1d, Layout};
