@@ -67,7 +67,8 @@ pub use layer::Layer;
 pub use load::load;
 pub use mlx::tensor::Tensor;
 pub use plan::{
-    Action, Conv1d, Fusion, Layout, Ownership, Plan, Report, Split, Stage, TensorReport,
+    Action, Conv1d, Fusion, Layout, Ownership, Plan, Quantization, Report, Split, Stage,
+    TensorReport,
 };
 pub use save::{SaveOptions, SaveReport};
 pub use slot::{HotSwap, Slot};

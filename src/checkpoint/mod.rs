@@ -4,7 +4,7 @@ mod catalog;
 pub(crate) mod config;
 mod locate;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ pub use catalog::Catalog;
 pub(crate) use catalog::Entry;
 pub(crate) use locate::{Index, SINGLE_FILE};
 
-use crate::error::{ErrorKind, Problems, Result, ensure, error};
+use crate::error::{ErrorKind, Problems, Result, ensure, error, printable};
 use crate::format::header::{self, Header, Stored};
 use crate::format::input::Input;
 use config::Config;
@@ -76,6 +76,7 @@ impl Checkpoint {
         let catalog =
             Catalog { entries, config: Config::read(&folder), is_from_mlx, is_whole: true };
         tracing::debug!(folder = ?folder, shards = shards.len(), tensors = tensors.len(), "opened a checkpoint");
+        let warnings = warnings.iter().map(|warning| printable(warning)).collect();
         Ok(Self { folder, catalog, tensors, shards, index, warnings })
     }
 
@@ -87,6 +88,18 @@ impl Checkpoint {
     /// What the checkpoint holds.
     pub fn catalog(&self) -> &Catalog {
         &self.catalog
+    }
+
+    /// The sorted names of its weight files, including those that the index names and are absent.
+    pub fn shards(&self) -> Vec<&str> {
+        let indexed = self.index.iter().flat_map(|index| index.places.values());
+        let files: BTreeSet<_> = self.shards.keys().chain(indexed).map(String::as_str).collect();
+        files.into_iter().collect()
+    }
+
+    /// What its user should know, such as that a weight file in the folder was not read.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     pub(crate) fn tensor(&self, name: &str) -> Result<&Stored> {

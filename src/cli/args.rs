@@ -4,55 +4,126 @@ use std::ffi::OsString;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{ArgAction, Args, Parser, Subcommand, ValueHint};
 
+use super::values::{self, Conv1d, Device, Dtype};
+
+const EXAMPLES: &str = "\
+Examples:
+  lorafuse fuse --model base --adapter adapter --output fused
+  lorafuse check --model base --adapter adapter
+  lorafuse inspect adapter
+
+The exit code is 0 on success, 1 on a refusal or failure, and 2 on wrong usage.";
+
+const FUSE_EXAMPLES: &str = "\
+Examples:
+  lorafuse fuse --model base --adapter adapter --output fused
+
+  # Into the base that the adapter declares
+  lorafuse fuse --adapter adapter --output fused
+
+  # Two adapters, one at half strength, into a revision of a hub model
+  lorafuse fuse --model org/name@v2 --adapter style --adapter code:0.5 --output fused
+
+  # In mlx-lm's spelling, where these two values are the defaults
+  lorafuse fuse --model base --adapter-path adapters --save-path fused_model";
+
+const CHECK_EXAMPLES: &str = "\
+Examples:
+  lorafuse check --model base --adapter adapter
+  lorafuse check --model base --adapter adapter --dequantize --json";
+
+const INSPECT_EXAMPLES: &str = "\
+Examples:
+  lorafuse inspect adapter
+  lorafuse inspect org/name --json";
+
+const COMPLETIONS_EXAMPLES: &str = "\
+Examples:
+  source <(lorafuse completions bash)
+  lorafuse completions fish > ~/.config/fish/completions/lorafuse.fish";
+
+/// Fuses LoRA-family adapters into base model weights
 #[derive(Parser)]
-#[command(name = "lorafuse", version, about = "Fuses LoRA-family adapters into base model weights")]
+#[command(name = "lorafuse", after_help = EXAMPLES, max_term_width = 100)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+    /// Print one JSON object on stdout, on failure too
+    #[arg(long, global = true, help_heading = "Reporting")]
+    pub json: bool,
+    /// Log what is being done on stderr; twice for more. RUST_LOG is read too
+    #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Reporting")]
+    pub verbose: u8,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Write a checkpoint with the adapters fused in
+    #[command(after_help = FUSE_EXAMPLES)]
     Fuse(FuseArgs),
+    /// Say what fusing would do, or list every problem; writes nothing
+    #[command(after_help = CHECK_EXAMPLES)]
+    Check(CheckArgs),
+    /// Describe an adapter or a model
+    #[command(after_help = INSPECT_EXAMPLES)]
+    Inspect(InspectArgs),
+    /// Print a script that completes this command in a shell
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 /// The base and the adapters.
 #[derive(Args)]
+#[command(next_help_heading = "Inputs")]
 pub struct InputArgs {
-    /// The base model's folder
-    #[arg(long, value_name = "MODEL")]
-    pub model: PathBuf,
-    /// An adapter's folder or weights file, and a scale that multiplies its own; repeatable
-    #[arg(long, value_name = "ADAPTER[:SCALE]", required = true)]
+    /// The base model: a folder, or a hub id as ORG/NAME[@REVISION]. Without it, the base that the
+    /// adapter declares
+    #[arg(long, value_name = "MODEL", value_hint = ValueHint::DirPath)]
+    pub model: Option<OsString>,
+    /// An adapter's folder, weights file or hub id, and a scale that multiplies its own; repeatable
+    #[arg(long, value_name = "ADAPTER[:SCALE]", value_hint = ValueHint::AnyPath)]
     pub adapter: Vec<OsString>,
+    /// mlx-lm's name for --adapter
+    #[arg(long, value_name = "ADAPTER[:SCALE]", value_hint = ValueHint::AnyPath)]
+    pub adapter_path: Vec<OsString>,
     /// Read the adapter's config as if it lacked this field; repeatable
     #[arg(long, value_name = "NAME")]
     pub ignore_config_field: Vec<String>,
     /// What to do about GPT-2's Conv1D weights, which are stored transposed
-    #[arg(long, value_enum, default_value = "auto")]
+    #[arg(long, value_enum, value_name = "POLICY", default_value = "auto")]
     pub conv1d: Conv1d,
 }
 
 /// What the result is to be.
-#[derive(Args)]
+#[derive(Args, Default)]
+#[command(next_help_heading = "Result")]
 pub struct ResultArgs {
     /// Store every float tensor as this type
     #[arg(long, value_enum)]
     pub dtype: Option<Dtype>,
     /// Make a quantised base dense
-    #[arg(long)]
+    #[arg(long, alias = "de-quantize")]
     pub dequantize: bool,
     /// Store the quantised weights that change with this many bits: 2, 3, 4, 5, 6 or 8
-    #[arg(long, value_name = "N", conflicts_with = "dequantize", value_parser = bits)]
+    #[arg(long, value_name = "N", conflicts_with = "dequantize", value_parser = values::bits)]
     pub bits: Option<u8>,
+    #[command(flatten)]
+    pub part: PartArgs,
+}
+
+/// Which part of the model is meant.
+#[derive(Args, Default)]
+pub struct PartArgs {
     /// Only stage I of N of the layers, counting from 0
-    #[arg(long, value_name = "I/N", value_parser = stage)]
+    #[arg(long, value_name = "I/N", value_parser = values::stage)]
     pub stage: Option<(usize, usize)>,
     /// Only the layers from FIRST up to, but not including, END
-    #[arg(long, value_name = "FIRST..END", conflicts_with = "stage", value_parser = layers)]
+    #[arg(long, value_name = "FIRST..END", conflicts_with = "stage", value_parser = values::layers)]
     pub layers: Option<Range<usize>>,
 }
 
@@ -61,72 +132,58 @@ pub struct FuseArgs {
     #[command(flatten)]
     pub inputs: InputArgs,
     /// The folder to write
-    #[arg(long, value_name = "DIR")]
-    pub output: PathBuf,
+    #[arg(long, visible_alias = "save-path", value_name = "DIR", value_hint = ValueHint::DirPath)]
+    #[arg(help_heading = "Result")]
+    pub output: Option<PathBuf>,
     /// Replace the output if it is a checkpoint folder
-    #[arg(long)]
+    #[arg(long, help_heading = "Result")]
     pub overwrite: bool,
     #[command(flatten)]
     pub result: ResultArgs,
     /// Fail, and write nothing, if rounding keeps less than this share of any tensor's update
-    #[arg(long, value_name = "SHARE", value_parser = share)]
+    #[arg(long, value_name = "SHARE", value_parser = values::share, help_heading = "Result")]
     pub min_retained: Option<f64>,
     /// Where to compute
-    #[arg(long, value_enum, default_value = "cpu")]
+    #[arg(long, value_enum, default_value = "cpu", help_heading = "Running")]
     pub device: Device,
     /// How many threads to use [default: one for each core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    #[arg(help_heading = "Running")]
     pub threads: Option<u16>,
+    #[command(flatten)]
+    pub mlx_lm: MlxLmArgs,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Conv1d {
-    /// Fuse a PEFT adapter and refuse an mlx-lm one
-    Auto,
-    /// Refuse both
-    Refuse,
-    /// Fuse both, in the stored orientation
-    Transpose,
+/// Flags of `mlx_lm.fuse` that are known here only so that they can be answered by name.
+#[derive(Args)]
+pub struct MlxLmArgs {
+    #[arg(long, hide = true)]
+    pub upload_repo: Option<OsString>,
+    #[arg(long, hide = true)]
+    pub hf_path: Option<OsString>,
+    #[arg(long, hide = true)]
+    pub export_gguf: bool,
+    #[arg(long, hide = true)]
+    pub gguf_path: Option<OsString>,
+    /// Has no effect, since no code of a model is ever run.
+    #[arg(long, hide = true)]
+    trust_remote_code: bool,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Dtype {
-    F32,
-    F16,
-    Bf16,
+#[derive(Args)]
+pub struct CheckArgs {
+    #[command(flatten)]
+    pub inputs: InputArgs,
+    #[command(flatten)]
+    pub result: ResultArgs,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Device {
-    Cpu,
-    Gpu,
-}
-
-fn bits(text: &str) -> Result<u8, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|bits| [2, 3, 4, 5, 6, 8].contains(bits))
-        .ok_or("MLX has widths of 2, 3, 4, 5, 6 and 8 bits")
-}
-
-fn share(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|share| (0.0..=1.0).contains(share))
-        .ok_or("expected a number from 0 to 1, such as 0.9")
-}
-
-fn ascending(text: &str, separator: &str) -> Option<(usize, usize)> {
-    let (low, high) = text.split_once(separator)?;
-    Some((low.parse().ok()?, high.parse().ok()?)).filter(|(low, high)| low < high)
-}
-
-fn stage(text: &str) -> Result<(usize, usize), &'static str> {
-    ascending(text, "/").ok_or("expected I/N with I from 0 to N - 1, such as 0/4")
-}
-
-fn layers(text: &str) -> Result<Range<usize>, &'static str> {
-    ascending(text, "..")
-        .map(|(first, end)| first..end)
-        .ok_or("expected FIRST..END with END past FIRST, such as 0..8")
+#[derive(Args)]
+pub struct InspectArgs {
+    /// A folder, a weights file, or a hub id as ORG/NAME[@REVISION]
+    #[arg(value_hint = ValueHint::AnyPath)]
+    pub path: OsString,
+    /// Read an adapter's config as if it lacked this field; repeatable
+    #[arg(long, value_name = "NAME")]
+    pub ignore_config_field: Vec<String>,
 }

@@ -1,67 +1,181 @@
-//! From arguments to an open checkpoint and a fusion.
+//! From arguments to open adapters, an open checkpoint and a plan.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
 
-use lorafuse::{Adapter, Catalog, Conv1d, DType, Fusion, ReadOptions, Result, Split, Stage};
+use lorafuse::{
+    Adapter, Catalog, Checkpoint, Error, ErrorKind, Fusion, Plan, ReadOptions, Result, Split, Stage,
+};
 
-use super::args::{self, InputArgs, ResultArgs};
+use super::args::{InputArgs, PartArgs, ResultArgs};
+use super::hub;
+use super::outcome::Failure;
+use super::source::Source;
+use super::terminal::{listed, printable, tell};
 
-/// Splits `PATH:SCALE`. A path that exists as it stands has no scale, whatever it looks like.
-fn split_scale(argument: &OsStr) -> (&Path, f64) {
-    let bytes = argument.as_bytes();
-    let split = bytes.iter().rposition(|byte| *byte == b':').and_then(|at| {
-        Some((
-            Path::new(OsStr::from_bytes(&bytes[..at])),
-            str::from_utf8(&bytes[at + 1..]).ok()?.parse().ok()?,
-        ))
-    });
-    split.filter(|_| !Path::new(argument).exists()).unwrap_or((Path::new(argument), 1.0))
+/// Where mlx-lm's training leaves its adapter.
+const MLX_LM_ADAPTER: &str = "adapters";
+
+/// What has to be fetched, if a source is on the hub.
+#[derive(Clone, Copy)]
+#[expect(dead_code)]
+pub enum Need<'a> {
+    Adapter,
+    /// The values of this part of a model, and the files that an export copies.
+    Weights(&'a PartArgs),
+    /// A model's names, shapes and config.
+    Headers,
+    /// `Adapter` or `Headers`, whichever fits.
+    Either,
+}
+
+/// Something open, and what the user called it.
+pub struct Named<T> {
+    pub source: Source,
+    pub item: T,
+}
+
+/// Inputs as far as they could be opened. The rest is in `errors`, to be reported all together.
+#[derive(Default)]
+pub struct Opening {
+    pub adapters: Vec<(Named<Adapter>, f64)>,
+    pub base: Option<Named<Checkpoint>>,
+    pub errors: Vec<Error>,
+    pub warnings: Vec<String>,
+}
+
+/// Inputs that fit each other.
+pub struct Planned {
+    pub adapters: Vec<(Named<Adapter>, f64)>,
+    pub base: Named<Checkpoint>,
+    pub stage: Option<Stage>,
+    pub plan: Plan,
+    pub warnings: Vec<String>,
+}
+
+pub fn read_options(ignored_fields: &[String]) -> ReadOptions {
+    ignored_fields.iter().fold(ReadOptions::new(), ReadOptions::ignore_config_field)
+}
+
+impl Opening {
+    /// Opens the adapters, and the base that is given or else declared.
+    pub fn of(args: &InputArgs, need: Need) -> Result<Self, Failure> {
+        let mut opening = Self::of_adapters(args)?;
+        let source = match &args.model {
+            Some(model) => Source::of(model),
+            None if opening.errors.is_empty() => opening.declared_base(),
+            None => return Ok(opening),
+        };
+        opening.open_base(source, need);
+        Ok(opening)
+    }
+
+    pub fn of_adapters(args: &InputArgs) -> Result<Self, Failure> {
+        let mut arguments: Vec<_> =
+            args.adapter.iter().chain(&args.adapter_path).map(OsString::as_os_str).collect();
+        if arguments.is_empty() {
+            if !Path::new(MLX_LM_ADAPTER).is_dir() {
+                return Err(Failure::usage("--adapter <ADAPTER[:SCALE]> is required"));
+            }
+            arguments.push(OsStr::new(MLX_LM_ADAPTER));
+        }
+        let (mut opening, options) = (Self::default(), read_options(&args.ignore_config_field));
+        for argument in arguments {
+            let opened = Source::scaled(argument).and_then(|(source, scale)| {
+                let item = Adapter::open_with(opening.locate(&source, Need::Adapter)?, &options)?;
+                Ok((Named { source, item }, scale))
+            });
+            let opened = opening.keep(opened);
+            opening.adapters.extend(opened);
+        }
+        Ok(opening)
+    }
+
+    pub fn open_base(&mut self, source: Result<Source>, need: Need) {
+        // A model can take hours to fetch, and that is not to be spent on a run that has failed.
+        let is_costly = matches!((&source, need), (Ok(Source::Hub(_)), Need::Weights(_)));
+        if is_costly && !self.errors.is_empty() {
+            return;
+        }
+        let opened = source.and_then(|source| {
+            Ok(Named { item: Checkpoint::open(self.locate(&source, need)?)?, source })
+        });
+        self.base = self.keep(opened);
+    }
+
+    pub fn locate(&mut self, source: &Source, need: Need) -> Result<PathBuf> {
+        match source {
+            Source::Path(path) => Ok(path.clone()),
+            Source::Hub(id) => hub::fetch(id, need, &mut self.warnings),
+        }
+    }
+
+    /// The value, or `None` with the error noted.
+    pub fn keep<T>(&mut self, result: Result<T>) -> Option<T> {
+        result.map_err(|error| self.errors.push(error)).ok()
+    }
+
+    fn declared_base(&self) -> Result<Source> {
+        let mut declared = Vec::new();
+        for info in self.adapters.iter().map(|(adapter, _)| adapter.item.info()) {
+            let base = info.base_model().map(|name| Source::declared(name, info.revision()));
+            declared.extend(base.transpose()?.filter(|base| !declared.contains(base)));
+        }
+        let refuse = |cause: &str| {
+            Err(Error::new(ErrorKind::InvalidArgument, format_args!("{cause}; pass --model")))
+        };
+        match &declared[..] {
+            [] => refuse("no adapter declares its base model"),
+            [base] => {
+                tell("note", printable(&format!("using the adapter's declared base, {base}")));
+                Ok(base.clone())
+            }
+            several => {
+                refuse(&format!("the adapters declare different bases: {}", listed(several)))
+            }
+        }
+    }
+
+    /// Plans with the adapters that opened, so that one's problems do not hide another's.
+    pub fn plan(mut self, fusion: Fusion, part: &PartArgs) -> Result<Planned, Failure> {
+        let planned = self.base.take().and_then(|base| {
+            let catalog = base.item.catalog();
+            let stage = self.keep(part.stage(catalog)).flatten();
+            let fusion = stage.clone().into_iter().fold(fusion, Fusion::stage);
+            let fusion = (self.adapters.iter())
+                .fold(fusion, |fusion, (adapter, scale)| fusion.adapter(&adapter.item, *scale));
+            Some((self.keep(fusion.plan(catalog))?, stage, base))
+        });
+        let Self { adapters, mut errors, warnings, .. } = self;
+        errors.dedup();
+        match planned.filter(|_| errors.is_empty()) {
+            Some((plan, stage, base)) => Ok(Planned { adapters, base, stage, plan, warnings }),
+            None => Err(Failure::Refused(errors)),
+        }
+    }
 }
 
 impl InputArgs {
-    pub fn fusion(&self) -> Result<Fusion> {
-        let options = self
-            .ignore_config_field
-            .iter()
-            .fold(ReadOptions::new(), ReadOptions::ignore_config_field);
-        let mut fusion = Fusion::new().conv1d(match self.conv1d {
-            args::Conv1d::Auto => Conv1d::Auto,
-            args::Conv1d::Refuse => Conv1d::Refuse,
-            args::Conv1d::Transpose => Conv1d::Transpose,
-        });
-        for argument in &self.adapter {
-            let (path, scale) = split_scale(argument);
-            fusion = fusion.adapter(&Adapter::open_with(path, &options)?, scale);
-        }
-        Ok(fusion)
+    pub fn fusion(&self) -> Fusion {
+        Fusion::new().conv1d(self.conv1d.into())
     }
 }
 
 impl ResultArgs {
-    pub fn stage(&self, catalog: &Catalog) -> Result<Option<Stage>> {
-        let split = self
-            .stage
-            .map(|(index, count)| Stage::split(catalog, index, count, Split::Even))
-            .transpose()?;
-        Ok(split.or(self.layers.clone().map(Stage::layers)))
-    }
-
-    pub fn apply(&self, mut fusion: Fusion, catalog: &Catalog) -> Result<Fusion> {
+    pub fn storage(&self, mut fusion: Fusion) -> Fusion {
         if let Some(dtype) = self.dtype {
-            fusion = fusion.dtype(match dtype {
-                args::Dtype::F32 => DType::F32,
-                args::Dtype::F16 => DType::F16,
-                args::Dtype::Bf16 => DType::BF16,
-            });
+            fusion = fusion.dtype(dtype.into());
         }
         if let Some(bits) = self.bits {
             fusion = fusion.bits(bits);
         }
-        if let Some(stage) = self.stage(catalog)? {
-            fusion = fusion.stage(stage);
-        }
-        Ok(fusion.dequantize(self.dequantize))
+        fusion.dequantize(self.dequantize)
+    }
+}
+
+impl PartArgs {
+    pub fn stage(&self, catalog: &Catalog) -> Result<Option<Stage>> {
+        let split = self.stage.map(|(at, count)| Stage::split(catalog, at, count, Split::Even));
+        Ok(split.transpose()?.or(self.layers.clone().map(Stage::layers)))
     }
 }

@@ -2,6 +2,7 @@
 
 mod conversion;
 mod experts;
+mod formats;
 mod fusion;
 mod guard;
 mod layout;
@@ -16,6 +17,7 @@ mod stage;
 pub(crate) mod step;
 pub(crate) mod tying;
 
+pub use formats::Quantization;
 pub use fusion::Fusion;
 pub use layout::{Conv1d, Layout};
 pub use report::{Action, Report, TensorReport};

@@ -2,4 +2,6 @@
 
 mod support;
 
+#[cfg(feature = "cli")]
+mod cli;
 mod stages;

@@ -1,0 +1,89 @@
+//! The values that flags take.
+
+use std::ops::Range;
+
+use clap::ValueEnum;
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Conv1d {
+    /// Fuse a PEFT adapter and refuse an mlx-lm one
+    Auto,
+    /// Refuse both
+    Refuse,
+    /// Fuse both, in the stored orientation
+    Transpose,
+}
+
+impl From<Conv1d> for lorafuse::Conv1d {
+    fn from(policy: Conv1d) -> Self {
+        match policy {
+            Conv1d::Auto => Self::Auto,
+            Conv1d::Refuse => Self::Refuse,
+            Conv1d::Transpose => Self::Transpose,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Dtype {
+    #[value(alias = "float32")]
+    F32,
+    #[value(alias = "float16")]
+    F16,
+    #[value(alias = "bfloat16")]
+    Bf16,
+}
+
+impl From<Dtype> for lorafuse::DType {
+    fn from(dtype: Dtype) -> Self {
+        match dtype {
+            Dtype::F32 => Self::F32,
+            Dtype::F16 => Self::F16,
+            Dtype::Bf16 => Self::BF16,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Device {
+    Cpu,
+    Gpu,
+}
+
+impl From<Device> for lorafuse::mlx::Device {
+    fn from(device: Device) -> Self {
+        match device {
+            Device::Cpu => Self::Cpu,
+            Device::Gpu => Self::Gpu,
+        }
+    }
+}
+
+pub fn bits(text: &str) -> Result<u8, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|bits| [2, 3, 4, 5, 6, 8].contains(bits))
+        .ok_or("MLX has widths of 2, 3, 4, 5, 6 and 8 bits")
+}
+
+pub fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|share| (0.0..=1.0).contains(share))
+        .ok_or("expected a number from 0 to 1, such as 0.9")
+}
+
+fn ascending(text: &str, separator: &str) -> Option<(usize, usize)> {
+    let (low, high) = text.split_once(separator)?;
+    Some((low.parse().ok()?, high.parse().ok()?)).filter(|(low, high)| low < high)
+}
+
+pub fn stage(text: &str) -> Result<(usize, usize), &'static str> {
+    ascending(text, "/").ok_or("expected I/N with I from 0 to N - 1, such as 0/4")
+}
+
+pub fn layers(text: &str) -> Result<Range<usize>, &'static str> {
+    ascending(text, "..")
+        .map(|(first, end)| first..end)
+        .ok_or("expected FIRST..END with END past FIRST, such as 0..8")
+}

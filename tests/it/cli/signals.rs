@@ -1,0 +1,100 @@
+//! Signals in the middle of writing.
+
+use std::fs::{self, File};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use serde_json::json;
+
+use super::{Desk, FUSE, Run};
+use crate::support::*;
+
+const SLOW: &str = "fuse --model big --adapter adapter --output out --overwrite --dtype f32 --json";
+const CLEAN: [&str; 4] = ["adapter", "base", "big", "out"];
+
+/// A desk with an earlier output, and a model that takes a while: its extra shard is a hole.
+fn desk() -> Desk {
+    let desk = Desk::new();
+    desk.run(FUSE).says(&[]);
+    desk.put("big", &desk.model.save());
+    let big = desk.folder.join("big");
+    fs::rename(big.join("model.safetensors"), big.join("model-00001-of-00002.safetensors"))
+        .unwrap();
+    let (path, bytes) = (big.join("model-00002-of-00002.safetensors"), 128 << 20);
+    let entry = json!({"dtype": "BF16", "shape": [bytes / 8192, 4096], "data_offsets": [0, bytes]});
+    let header = json!({"filler.weight": entry}).to_string();
+    fs::write(&path, [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
+    let file = File::options().write(true).open(path).unwrap();
+    file.set_len(8 + header.len() as u64 + bytes).unwrap();
+    desk
+}
+
+fn signal(child: &Child, signal: Signal) {
+    kill_process(Pid::from_child(child), signal).unwrap();
+}
+
+/// Starts the command, and freezes it as soon as it has begun to write.
+fn frozen(desk: &Desk, command: &mut Command) -> Child {
+    let is_begun =
+        |name: &String| name.starts_with('.') && desk.folder.join(name).join("new").exists();
+    let mut child = command.spawn().unwrap();
+    while !desk.names().iter().any(is_begun) {
+        assert!(child.try_wait().unwrap().is_none(), "{:?}", child.wait_with_output());
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    signal(&child, Signal::STOP);
+    waitpid(Some(Pid::from_child(&child)), WaitOptions::UNTRACED).unwrap();
+    child
+}
+
+#[test]
+fn a_signal_leaves_everything_as_it_was_and_is_passed_on() {
+    // If these tests run under `nohup`, a handler here gives children the default again.
+    let always = std::sync::Arc::new(true.into());
+    signal_hook::flag::register_conditional_default(Signal::HUP.as_raw(), always).unwrap();
+    let desk = desk();
+    let small = || ["adapter", "base", "out"].map(|name| snapshot(desk.folder.join(name)));
+    let before = (small(), snapshot(desk.folder.join("big")));
+    let hangup = cfg!(target_os = "linux").then_some(Signal::HUP);
+    for sent in [Signal::INT, Signal::TERM].into_iter().chain(hangup) {
+        let child = frozen(&desk, &mut desk.command(SLOW));
+        signal(&child, sent);
+        signal(&child, Signal::CONT);
+        let output = child.wait_with_output().unwrap();
+        assert_eq!(output.status.signal(), Some(sent.as_raw()), "{output:?}");
+        assert_eq!(Run::from(output).kinds(), ["cancelled"]);
+        assert_eq!(desk.names(), CLEAN);
+    }
+    assert!((small(), snapshot(desk.folder.join("big"))) == before);
+}
+
+#[test]
+fn under_nohup_a_hangup_is_ignored() {
+    let desk = desk();
+    let mut command = desk.program("nohup");
+    let child = frozen(&desk, command.arg(env!("CARGO_BIN_EXE_lorafuse")).args(SLOW.split(' ')));
+    signal(&child, Signal::HUP);
+    signal(&child, Signal::CONT);
+    Run::from(child.wait_with_output().unwrap()).says(&[]);
+    assert!(desk.folder.join("out/model-00002-of-00002.safetensors").exists());
+}
+
+#[test]
+fn the_next_run_reclaims_a_killed_runs_folder_and_not_a_living_ones() {
+    let desk = desk();
+    let mut child = frozen(&desk, &mut desk.command(SLOW));
+    let with_leftover = desk.names();
+    assert_eq!(with_leftover[1..], CLEAN);
+    let alongside = desk.run("fuse --model base --adapter adapter:2 --output out --overwrite");
+    signal(&child, Signal::KILL);
+    child.wait().unwrap();
+    alongside.says(&[]);
+    assert_eq!(desk.names(), with_leftover);
+    desk.assert_fused("out", 2.0);
+
+    desk.run(&format!("{FUSE} --overwrite")).says(&[]);
+    assert_eq!(desk.names(), CLEAN);
+    desk.assert_fused("out", 1.0);
+}
