@@ -37,7 +37,7 @@ pub fn bridge(target: &Target, mlx: &Path) -> Result<()> {
     let mut build = cxx_build::bridge("src/mlx/ffi.rs");
     configure(&mut build, target);
     build.flag("-isystem").flag(mlx.join("include"));
-    for name in ["runtime", "array", "primitive"] {
+    for name in ["runtime", "array", "primitive", "distributed"] {
         build.file(format!("cpp/{name}.cpp"));
     }
     Ok(build.try_compile("lorafuse_bridge")?)

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "mlx/array.h"
+#include "mlx/distributed/distributed.h"
 #include "mlx/stream.h"
 #include "rust/cxx.h"
 
@@ -29,6 +30,7 @@ namespace lorafuse {
 namespace mx = mlx::core;
 
 using Array = mx::array;
+using Group = mx::distributed::Group;
 using Owned = std::unique_ptr<Array>;
 using Dims = rust::Slice<const int32_t>;
 
@@ -73,6 +75,15 @@ Owned argmax(const Array& a, int32_t axis, bool gpu);
 Owned softmax(const Array& a, int32_t axis, bool gpu);
 Owned dequantize(const Array& codes, const Array& scales, const Owned& biases, int32_t group,
                  int32_t bits, rust::Str mode);
+
+// distributed.cpp
+std::unique_ptr<Group> join(rust::Str backend);
+int32_t group_rank(const Group& group);
+int32_t group_size(const Group& group);
+Owned all_gather(const Group& group, const Array& a);
+void send(const Group& group, const Array& a, int32_t to);
+Owned recv_like(const Group& group, const Array& a, int32_t from);
+void exit_now(int32_t code);
 
 // primitive.cpp
 bool can_run(InstructionSet set);

@@ -30,7 +30,8 @@
 //! - A [`Slot`] changes adapters while the model stays loaded.
 //! - A [`Layer`] applies an update without fusing it.
 //! - [`Adapter::blend`] and [`Adapter::save`] make new adapters for PEFT and mlx-lm.
-//! - A [`Stage`] loads one part of a model that is too big for one machine.
+//! - A [`Stage`] loads one part of a model that is too big for one machine, and [`distributed`]
+//!   joins the machines.
 //! - [`mlx`] has enough of MLX to compute with the weights.
 //!
 //! Bad input is an [`Error`] with a stable [`ErrorKind`], and never a panic.
@@ -40,6 +41,7 @@ compile_error!("safetensors files are little-endian, and lorafuse reads them as 
 
 mod adapter;
 mod checkpoint;
+pub mod distributed;
 mod dtype;
 mod error;
 mod exec;

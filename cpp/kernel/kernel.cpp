@@ -88,14 +88,17 @@ void work_out_row(const Block& block, size_t row, const Scratch& scratch, float*
   });
 }
 
-// The common case, plain LoRA on a dense weight that keeps its type, in one loop.
-template <Float Type>
-void add_row(const uint8_t* input, const float* product, size_t cols, uint8_t* output,
-             Totals& totals) {
+// The common cases, LoRA and DoRA on a dense weight that keeps its type, in one loop.
+template <Float Type, bool HasGain>
+void add_row(const uint8_t* input, const float* product, float row_gain, size_t cols,
+             uint8_t* output, Totals& totals) {
+  const Vec gain = splat(row_gain);
   Measure measure;
   for_each_vector(cols, [&](size_t at, size_t count) {
-    const Vec weight = load_as<Type>(input, at, count), change = load<Vec>(product + at);
-    measure.add(weight, change, store_as<Type>(output, at, apply(weight, change), count));
+    const Vec weight = load_as<Type>(input, at, count), added = load<Vec>(product + at);
+    const Vec target = HasGain ? fma(weight, gain, added) : apply(weight, added);
+    const Vec change = HasGain ? fma(weight, gain - 1, added) : added;
+    measure.add(weight, change, store_as<Type>(output, at, target, count));
   });
   measure.finish(totals);
 }
@@ -143,8 +146,8 @@ void quantize_row(const Block& block, size_t row, const Scratch& scratch, const 
 
 Totals fuse(const Block& block, uint8_t* output) {
   const Scratch scratch(block);
-  const bool is_low_rank = !block.row_gain && !block.col_gain && !block.extra;
-  const bool is_cast = is_low_rank && block.rank == 0;
+  const bool is_low_rank = !block.col_gain && !block.extra;
+  const bool is_cast = is_low_rank && !block.row_gain && block.rank == 0;
   const bool is_plain = is_low_rank && !is_cast && block.from.coding == Coding::Dense &&
                         block.to.coding == Coding::Dense && block.from.real == block.to.real;
   Totals totals{0, 0, 0, true};
@@ -153,7 +156,9 @@ Totals fuse(const Block& block, uint8_t* output) {
     for_each_row(block, scratch, [&](size_t row, float* change) {
       const size_t offset = row * block.cols * size_of(Type);
       if (is_plain) {
-        return add_row<Type>(block.input + offset, change, block.cols, output + offset, totals);
+        const auto add = block.row_gain ? add_row<Type, true> : add_row<Type, false>;
+        const float gain = block.row_gain ? block.row_gain[row] : 1;
+        return add(block.input + offset, change, gain, block.cols, output + offset, totals);
       }
       work_out_row(block, row, scratch, change);
       if (block.to.coding == Coding::Dense) {
@@ -168,12 +173,20 @@ Totals fuse(const Block& block, uint8_t* output) {
 
 // Sums in a panel's worth of lanes, whatever the vector width, so that the order of the additions
 // is the same on every instruction set.
-double row_square_sum(const float* values, size_t cols) {
+template <typename Values>
+double row_square_sum(size_t cols, Values values) {
   Vec sums[kPanel / kLanes] = {};
-  for_each_vector(cols, [&](size_t at, size_t) {
-    const Vec value = load<Vec>(values + at);
-    Vec& sum = sums[at % kPanel / kLanes];
-    sum = fma(value, value, sum);
+  size_t first = 0;
+  for (; first + kPanel <= cols; first += kPanel) {
+#pragma GCC unroll 16
+    for (size_t v = 0; v < kPanel / kLanes; ++v) {
+      const Vec value = values(first + v * kLanes, kLanes);
+      sums[v] = fma(value, value, sums[v]);
+    }
+  }
+  for_each_vector(cols - first, [&](size_t at, size_t count) {
+    const Vec value = values(first + at, count);
+    sums[at / kLanes] = fma(value, value, sums[at / kLanes]);
   });
   double sum = 0;
   for (size_t lane = 0; lane < kPanel; ++lane) {
@@ -187,10 +200,22 @@ void square_sums(const Block& block, bool by_column, double* sums) {
   for (size_t i = 0; i < (by_column ? block.cols : block.rows); ++i) {
     sums[i] = 0;
   }
+  const bool is_plain =
+      block.from.coding == Coding::Dense && !block.row_gain && !block.col_gain && !block.extra;
   for_each_row(block, scratch, [&](size_t row, float* change) {
+    if (is_plain && !by_column) {
+      return with_type(block.from.real, [&](auto tag) {
+        const uint8_t* input = block.input + row * block.cols * size_of(tag.type);
+        sums[row] = row_square_sum(block.cols, [&](size_t at, size_t count) {
+          return load_as<decltype(tag)::type>(input, at, count) + load<Vec>(change + at);
+        });
+      });
+    }
     work_out_row(block, row, scratch, change);
     if (!by_column) {
-      sums[row] = row_square_sum(scratch.targets, block.cols);
+      sums[row] = row_square_sum(block.cols, [&](size_t at, size_t count) {
+        return load<Vec>(scratch.targets + at, count);
+      });
       return;
     }
     for (size_t col = 0; col < block.cols; ++col) {

@@ -160,6 +160,11 @@ impl<'a> Export<'a> {
         Ok(staging)
     }
 
+    /// The folder that another process has staged under this name.
+    pub fn staged_folder(&self, name: &str) -> Option<PathBuf> {
+        self.destination.staged_folder(name)
+    }
+
     /// Writes and flushes one of so many equal shares of the tensors, asking `proceed` as it goes.
     pub fn write(
         &self,

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::shards::Shards;
@@ -13,16 +14,20 @@ use crate::exec::{Origin, Sink};
 
 /// Shards kept open at once. A checkpoint can have more than a process may open.
 const OPEN_FILES: usize = 32;
+/// After each so many bytes, the last `WINDOW` bytes are sent on their way.
+const STRIDE: u64 = 16 << 20;
+const WINDOW: u64 = 256 << 20;
 
 pub struct Writer<'a> {
     folder: &'a Path,
     shards: &'a Shards<'a>,
     open: Mutex<BTreeMap<usize, Arc<File>>>,
+    written: AtomicU64,
 }
 
 impl<'a> Writer<'a> {
     pub fn new(folder: &'a Path, shards: &'a Shards<'a>) -> Self {
-        Self { folder, shards, open: Mutex::default() }
+        Self { folder, shards, open: Mutex::default(), written: AtomicU64::new(0) }
     }
 
     /// Makes every shard at its full size, with its header.
@@ -43,6 +48,14 @@ impl<'a> Writer<'a> {
         let open = std::mem::take(&mut *self.open.lock().unwrap_or_else(PoisonError::into_inner));
         open.into_iter()
             .try_for_each(|(index, file)| file.sync_all().or_cannot("write", &self.path(index)))
+    }
+
+    /// Has the disk start now, and not at the final flush, and frees the pages that it is done with.
+    /// The next writes reuse those, so an export neither fills the page cache nor evicts its input.
+    fn wrote(&self, file: &File, offset: u64, len: u64) {
+        if self.written.fetch_add(len, Ordering::Relaxed) % STRIDE + len >= STRIDE {
+            os::write_behind(file, (offset + len).saturating_sub(WINDOW)..offset + len);
+        }
     }
 
     fn path(&self, index: usize) -> PathBuf {
@@ -73,7 +86,7 @@ impl Sink for Writer<'_> {
         let (index, start) = self.shards.places[name];
         let file = self.file(index)?;
         file.write_all_at(bytes, start + offset).or_cannot("write", &self.path(index))?;
-        os::start_writeback(&file, start + offset, bytes.len() as u64);
+        self.wrote(&file, start + offset, bytes.len() as u64);
         Ok(())
     }
 
@@ -84,7 +97,7 @@ impl Sink for Writer<'_> {
             let copied = stored.input.with_file(|from| {
                 os::copy(from, stored.offset + bytes.start, &file, to, bytes.end - bytes.start)
             })?;
-            os::start_writeback(&file, to, copied.unwrap_or(0));
+            self.wrote(&file, to, copied.unwrap_or(0));
             bytes.start += copied.unwrap_or(0);
         }
         // Whatever the kernel would not copy goes the plain way, which also gives a proper error.
@@ -131,11 +144,10 @@ mod os {
         done
     }
 
-    /// Has the disk start on these bytes now, and not all at once at the final flush.
-    pub fn start_writeback(file: &File, offset: u64, len: u64) {
-        if let Some(len) = NonZeroU64::new(len) {
-            fs::fadvise(file, offset, Some(len), Advice::DontNeed).ok();
-        }
+    /// Starts writing the range's dirty pages, and drops its clean ones.
+    pub fn write_behind(file: &File, bytes: std::ops::Range<u64>) {
+        fs::fadvise(file, bytes.start, NonZeroU64::new(bytes.end - bytes.start), Advice::DontNeed)
+            .ok();
     }
 }
 
@@ -151,5 +163,5 @@ mod os {
         0
     }
 
-    pub fn start_writeback(_: &File, _: u64, _: u64) {}
+    pub fn write_behind(_: &File, _: std::ops::Range<u64>) {}
 }

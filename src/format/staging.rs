@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::error::{Error, IoContext, Result, ensure, error};
 
+const PREFIX: &str = ".lorafuse-";
 const NEW: &str = "new";
 const OLD: &str = "old";
 
@@ -107,10 +108,8 @@ impl Destination {
 
     /// Starts the folder, after clearing what killed runs left for the same destination.
     pub fn stage(&self, bytes: u64) -> Result<Staging<'_>> {
-        let prefix = OsString::from(format!(
-            ".lorafuse-{:016x}-",
-            xxh3_64(self.path.as_os_str().as_bytes())
-        ));
+        let prefix =
+            OsString::from(format!("{PREFIX}{:016x}-", xxh3_64(self.path.as_os_str().as_bytes())));
         // Held so that nobody takes a folder for abandoned between its making and its locking.
         let turn = File::open(&self.anchor)
             .ok()
@@ -139,6 +138,11 @@ impl Destination {
         let folder = work.path().join(NEW);
         fs::create_dir(&folder).or_cannot("create", &folder)?;
         Ok(Staging { destination: self, folder, work, _lock: lock })
+    }
+
+    /// The folder that another process has staged under this name.
+    pub fn staged_folder(&self, name: &str) -> Option<PathBuf> {
+        (name.starts_with(PREFIX) && !name.contains('/')).then(|| self.anchor.join(name).join(NEW))
     }
 
     fn reclaim(&self, prefix: &OsString) {
@@ -179,6 +183,11 @@ pub struct Staging<'a> {
 impl Staging<'_> {
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    /// By which another process finds the folder, with [`Destination::staged_folder`].
+    pub fn name(&self) -> String {
+        self.work.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
     /// Moves the folder into place. Its files must have been flushed.

@@ -74,6 +74,7 @@ mod bridge {
         include!("bridge.h");
 
         type Array;
+        type Group;
 
         fn version() -> Result<String>;
         fn has_gpu() -> Result<bool>;
@@ -111,6 +112,14 @@ mod bridge {
             bits: i32,
             mode: &str,
         ) -> Result<UniquePtr<Array>>;
+
+        fn join(backend: &str) -> Result<UniquePtr<Group>>;
+        fn group_rank(group: &Group) -> Result<i32>;
+        fn group_size(group: &Group) -> Result<i32>;
+        fn all_gather(group: &Group, a: &Array) -> Result<UniquePtr<Array>>;
+        fn send(group: &Group, a: &Array, to: i32) -> Result<()>;
+        fn recv_like(group: &Group, a: &Array, from: i32) -> Result<UniquePtr<Array>>;
+        fn exit_now(code: i32) -> Result<()>;
 
         fn can_run(set: InstructionSet) -> Result<bool>;
         fn fuse(

@@ -20,6 +20,7 @@
 mod array;
 mod ffi;
 pub(crate) mod kernel;
+pub(crate) mod link;
 mod ops;
 pub(crate) mod tensor;
 

@@ -113,6 +113,11 @@ impl Fusion {
         planner::plan(self, catalog)
     }
 
+    /// The options, other than the stage, on which the result depends.
+    pub(crate) fn settings(&self) -> String {
+        format!("{:?}", (self.conv1d, self.request, self.min_retained, self.device))
+    }
+
     pub(crate) fn thread_count(&self) -> usize {
         self.threads
             .unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZeroUsize::get))
