@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueHint};
 
-use super::values::{self, Conv1d, Device, Dtype};
+use super::values::{self, Conv1d, Device, Dialect, Dtype};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -39,6 +39,11 @@ Examples:
   lorafuse inspect adapter
   lorafuse inspect org/name --json";
 
+const CONVERT_EXAMPLES: &str = "\
+Examples:
+  lorafuse convert --adapter adapter --to mlx --output adapters --model base
+  lorafuse convert --adapter style:0.7 --adapter code:0.3 --to peft --output blend";
+
 const COMPLETIONS_EXAMPLES: &str = "\
 Examples:
   source <(lorafuse completions bash)
@@ -69,12 +74,30 @@ pub enum Command {
     /// Describe an adapter or a model
     #[command(after_help = INSPECT_EXAMPLES)]
     Inspect(InspectArgs),
+    /// Write an adapter, or a blend of several, for PEFT or mlx-lm
+    #[command(after_help = CONVERT_EXAMPLES)]
+    Convert(ConvertArgs),
     /// Print a script that completes this command in a shell
     #[command(after_help = COMPLETIONS_EXAMPLES)]
     Completions {
         /// The shell
         shell: clap_complete::Shell,
     },
+}
+
+/// The adapters, and how they are read.
+#[derive(Args)]
+#[command(next_help_heading = "Inputs")]
+pub struct AdapterArgs {
+    /// An adapter's folder, weights file or hub id, and a scale that multiplies its own; repeatable
+    #[arg(long, value_name = "ADAPTER[:SCALE]", value_hint = ValueHint::AnyPath)]
+    pub adapter: Vec<OsString>,
+    /// mlx-lm's name for --adapter
+    #[arg(long, value_name = "ADAPTER[:SCALE]", value_hint = ValueHint::AnyPath)]
+    pub adapter_path: Vec<OsString>,
+    /// Read the adapter's config as if it lacked this field; repeatable
+    #[arg(long, value_name = "NAME")]
+    pub ignore_config_field: Vec<String>,
 }
 
 /// The base and the adapters.
@@ -85,15 +108,8 @@ pub struct InputArgs {
     /// adapter declares
     #[arg(long, value_name = "MODEL", value_hint = ValueHint::DirPath)]
     pub model: Option<OsString>,
-    /// An adapter's folder, weights file or hub id, and a scale that multiplies its own; repeatable
-    #[arg(long, value_name = "ADAPTER[:SCALE]", value_hint = ValueHint::AnyPath)]
-    pub adapter: Vec<OsString>,
-    /// mlx-lm's name for --adapter
-    #[arg(long, value_name = "ADAPTER[:SCALE]", value_hint = ValueHint::AnyPath)]
-    pub adapter_path: Vec<OsString>,
-    /// Read the adapter's config as if it lacked this field; repeatable
-    #[arg(long, value_name = "NAME")]
-    pub ignore_config_field: Vec<String>,
+    #[command(flatten)]
+    pub adapters: AdapterArgs,
     /// What to do about GPT-2's Conv1D weights, which are stored transposed
     #[arg(long, value_enum, value_name = "POLICY", default_value = "auto")]
     pub conv1d: Conv1d,
@@ -186,4 +202,22 @@ pub struct InspectArgs {
     /// Read an adapter's config as if it lacked this field; repeatable
     #[arg(long, value_name = "NAME")]
     pub ignore_config_field: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct ConvertArgs {
+    #[command(flatten)]
+    pub adapters: AdapterArgs,
+    /// The base model, which shows what the other tool calls each module
+    #[arg(long, value_name = "MODEL", value_hint = ValueHint::DirPath)]
+    pub model: Option<OsString>,
+    /// The tool that is to load the result
+    #[arg(long, value_enum, value_name = "TOOL", help_heading = "Result")]
+    pub to: Dialect,
+    /// The folder to write
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Result")]
+    pub output: PathBuf,
+    /// Replace the output if it is an adapter folder
+    #[arg(long, help_heading = "Result")]
+    pub overwrite: bool,
 }

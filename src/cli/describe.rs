@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use lorafuse::{AdapterInfo, Dialect, Layout, Report, ScaleSource, TargetInfo, TensorReport};
+use lorafuse::{
+    Adapter, AdapterInfo, Dialect, Layout, Report, ScaleSource, TargetInfo, TensorReport,
+};
 use serde_json::{Value, json};
 
-use super::inputs::Planned;
+use super::inputs::{Named, Planned};
 use super::outcome::{Outcome, json_name};
 use super::source::Source;
 use super::terminal::{listed, rounded};
@@ -42,18 +44,21 @@ pub fn own_scale(info: &AdapterInfo) -> Option<String> {
     (!scales.is_empty()).then(|| listed(scales.into_iter().map(rounded)) + &origin)
 }
 
-pub fn adapter_json(source: &Source, info: &AdapterInfo) -> Value {
-    let dialect =
-        |dialect| if dialect == Dialect::MlxLm { "mlx".into() } else { json_name(dialect) };
+/// The word that `--to` takes.
+pub fn dialect_json(dialect: Dialect) -> String {
+    if dialect == Dialect::MlxLm { "mlx".into() } else { json_name(dialect) }
+}
+
+pub fn adapter_json(source: &Source, info: &AdapterInfo, scale: f64) -> Value {
     let methods = info.methods().iter().map(|method| json_name(method).replace('_', ""));
     json!({
         "source": source.to_string(),
-        "dialect": info.dialect().map(dialect),
+        "dialect": info.dialect().map(dialect_json),
         "methods": Value::from_iter(methods),
         "ranks": info.ranks(),
         "own_scales": own_scales(info),
         "scale_source": info.scale_source().map(json_name),
-        "scale": info.scale(),
+        "scale": scale,
         "base_model": info.base_model(),
         "base_revision": info.revision(),
     })
@@ -85,21 +90,26 @@ fn tensor_json(tensor: &TensorReport) -> Value {
     })
 }
 
+pub fn adapters(outcome: &mut Outcome, adapters: &[(Named<Adapter>, f64)]) {
+    let mut objects = Vec::new();
+    for (Named { source, item }, scale) in adapters {
+        let info = item.info();
+        let mut parts = vec![kind(info)];
+        let ranks = Some(info.ranks()).filter(|ranks| !ranks.is_empty());
+        parts.extend(ranks.map(|ranks| format!("rank {}", listed(ranks))));
+        parts.extend(own_scale(info).map(|own| format!("scale {own}")));
+        parts.extend((*scale != 1.0).then(|| format!("times {}", rounded(*scale))));
+        outcome.fact("adapter", format_args!("{source}: {}", parts.join(", ")));
+        objects.push(adapter_json(source, info, *scale));
+    }
+    outcome.set("adapters", objects);
+}
+
 /// The base, the adapters and the stage.
 pub fn inputs(outcome: &mut Outcome, planned: &Planned) {
     outcome.fact("model", &planned.base.source);
     outcome.set("model", planned.base.source.to_string());
-    let mut adapters = Vec::new();
-    for ((adapter, _), info) in planned.adapters.iter().zip(planned.plan.report().adapters()) {
-        let mut parts = vec![kind(info)];
-        let ranks = Some(info.ranks()).filter(|ranks| !ranks.is_empty());
-        parts.extend(ranks.map(|ranks| format!("rank {}", listed(ranks))));
-        parts.extend(own_scale(info).map(|scale| format!("scale {scale}")));
-        parts.extend((info.scale() != 1.0).then(|| format!("times {}", rounded(info.scale()))));
-        outcome.fact("adapter", format_args!("{}: {}", adapter.source, parts.join(", ")));
-        adapters.push(adapter_json(&adapter.source, info));
-    }
-    outcome.set("adapters", adapters);
+    adapters(outcome, &planned.adapters);
 
     let layers = planned.stage.as_ref().and_then(|stage| stage.layer_range());
     let stage = layers.and_then(|layers| {

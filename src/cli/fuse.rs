@@ -21,7 +21,7 @@ pub fn run(args: &FuseArgs) -> Result<Outcome, Failure> {
     let output = match &args.output {
         Some(output) => output,
         // Only a line in mlx-lm's spelling gets its default.
-        None if args.inputs.adapter.is_empty() => Path::new(MLX_LM_OUTPUT),
+        None if args.inputs.adapters.adapter.is_empty() => Path::new(MLX_LM_OUTPUT),
         None => return Err(Failure::usage("--output <DIR> is required")),
     };
     let part = &args.result.part;

@@ -7,7 +7,7 @@ use lorafuse::{
     Adapter, Catalog, Checkpoint, Error, ErrorKind, Fusion, Plan, ReadOptions, Result, Split, Stage,
 };
 
-use super::args::{InputArgs, PartArgs, ResultArgs};
+use super::args::{AdapterArgs, InputArgs, PartArgs, ResultArgs};
 use super::hub;
 use super::outcome::Failure;
 use super::source::Source;
@@ -60,7 +60,7 @@ pub fn read_options(ignored_fields: &[String]) -> ReadOptions {
 impl Opening {
     /// Opens the adapters, and the base that is given or else declared.
     pub fn of(args: &InputArgs, need: Need) -> Result<Self, Failure> {
-        let mut opening = Self::of_adapters(args)?;
+        let mut opening = Self::of_adapters(&args.adapters)?;
         let source = match &args.model {
             Some(model) => Source::of(model),
             None if opening.errors.is_empty() => opening.declared_base(),
@@ -70,7 +70,7 @@ impl Opening {
         Ok(opening)
     }
 
-    pub fn of_adapters(args: &InputArgs) -> Result<Self, Failure> {
+    pub fn of_adapters(args: &AdapterArgs) -> Result<Self, Failure> {
         let mut arguments: Vec<_> =
             args.adapter.iter().chain(&args.adapter_path).map(OsString::as_os_str).collect();
         if arguments.is_empty() {

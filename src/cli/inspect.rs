@@ -8,11 +8,11 @@ use lorafuse::{Adapter, Checkpoint, Result, TargetInfo};
 use serde_json::{Value, json};
 
 use super::args::InspectArgs;
-use super::describe;
 use super::inputs::{Need, Opening, read_options};
 use super::outcome::{Failure, Outcome, json_name};
 use super::source::Source;
 use super::terminal::{counted, listed};
+use super::{chart, describe};
 
 pub fn run(args: &InspectArgs) -> Result<Outcome, Failure> {
     let (source, mut opening) = (Source::of(&args.path)?, Opening::default());
@@ -65,10 +65,10 @@ fn adapter(outcome: &mut Outcome, source: &Source, adapter: &Adapter) -> Result<
         })
     });
     outcome.set("type", "adapter");
-    outcome.set("adapter", describe::adapter_json(source, info));
+    outcome.set("adapter", describe::adapter_json(source, info, 1.0));
     outcome.set("targets", Value::from_iter(targets));
     outcome.warnings.extend_from_slice(info.warnings());
-    Ok(())
+    chart::update_sizes(outcome, adapter)
 }
 
 fn model(outcome: &mut Outcome, source: &Source, checkpoint: &Checkpoint) {

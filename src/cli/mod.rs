@@ -1,7 +1,9 @@
 //! Runs a subcommand, and turns its outcome into output and an exit code.
 
 mod args;
+mod chart;
 mod check;
+mod convert;
 mod describe;
 mod fuse;
 mod hub;
@@ -39,6 +41,7 @@ pub fn main() -> ExitCode {
         Command::Fuse(args) => fuse::run(args),
         Command::Check(args) => check::run(args),
         Command::Inspect(args) => inspect::run(args),
+        Command::Convert(args) => convert::run(args),
         Command::Completions { shell } => Ok(completions(*shell, &mut parser)),
     };
     let was_cancelled = outcome.as_ref().is_err_and(Failure::is_cancelled);

@@ -59,6 +59,22 @@ impl From<Device> for lorafuse::mlx::Device {
     }
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Dialect {
+    Peft,
+    #[value(alias = "mlx-lm")]
+    Mlx,
+}
+
+impl From<Dialect> for lorafuse::Dialect {
+    fn from(dialect: Dialect) -> Self {
+        match dialect {
+            Dialect::Peft => Self::Peft,
+            Dialect::Mlx => Self::MlxLm,
+        }
+    }
+}
+
 pub fn bits(text: &str) -> Result<u8, &'static str> {
     text.parse()
         .ok()

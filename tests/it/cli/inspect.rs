@@ -94,3 +94,31 @@ fn a_damaged_adapter_gets_an_adapters_error() {
     desk.folder.write("adapter/adapter_model.safetensors", "cut short");
     assert_eq!(desk.run("inspect adapter --json").kinds(), ["invalid_adapter"]);
 }
+
+#[test]
+fn charts_the_norm_of_each_layers_update() {
+    let desk = Desk::new();
+    let norms = desk.run("inspect adapter --json").json()["update_norms"].take();
+    assert_eq!(norms.as_array().unwrap().len(), 4);
+    for layer in 0..4 {
+        let update = |name| desk.lora.update(&format!("model.layers.{layer}.self_attn.{name}"));
+        let values = [update("q_proj").values, update("v_proj").values].concat();
+        let want = values.iter().map(|value| value * value).sum::<f64>().sqrt();
+        assert_eq!(norms[layer]["layer"], layer);
+        assert!((norms[layer]["norm"].as_f64().unwrap() / want - 1.0).abs() < 1e-6);
+    }
+
+    let single = |value| Nd::from_fn(1, 1, |_, _| value);
+    let sizes = [("h.2.q", 1.0), ("h.9.q", 6.0), ("h.10.q", 3.0), ("lm_head", 0.5)];
+    let factors = sizes.map(|(module, size)| (module.into(), (single(size), single(1.0))));
+    desk.put("adapter", &Lora { factors: factors.into(), rank: 1, scale: 1.0 }.peft());
+    let chart = "
+  update norm  0.5 in lm_head
+  update norm  in each of h, at most 6 in layer 9
+                 ██
+                 ██▄▄
+               ▄▄████
+               2   10
+";
+    desk.run("inspect adapter").says(&[chart]);
+}

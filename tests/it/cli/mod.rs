@@ -1,6 +1,7 @@
 //! The built command.
 
 mod check;
+mod convert;
 mod fuse;
 mod inspect;
 mod manners;
