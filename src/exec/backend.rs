@@ -138,3 +138,6 @@ fn exact_matmul(left: &Array, right: &Array) -> Result<Array> {
 fn sums(values: &Array, axis: usize) -> Result<Vec<f64>> {
     Ok(values.sum(axis)?.eval()?.to_f32()?.into_iter().map(f64::from).collect())
 }
+
+#[cfg(test)]
+mod tests;

@@ -116,6 +116,8 @@ impl Destination {
             .filter(|anchor| anchor.try_lock().is_ok() || wait_for(anchor));
         if turn.is_some() {
             self.reclaim(&prefix);
+            // That may have put an earlier output back.
+            self.check_is_free()?;
         }
         let work = tempfile::Builder::new()
             .prefix(&prefix)

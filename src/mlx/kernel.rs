@@ -254,3 +254,6 @@ fn format(storage: Storage) -> ffi::Format {
     let (_, bits, group) = storage.quantization().unwrap_or_default();
     ffi::Format { coding, real, bits: bits as u32, group: group as u32 }
 }
+
+#[cfg(test)]
+mod tests;

@@ -2,6 +2,10 @@
 
 mod support;
 
+mod bridge;
 #[cfg(feature = "cli")]
 mod cli;
+mod distributed;
+mod export;
+mod quantized;
 mod stages;

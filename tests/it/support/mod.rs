@@ -6,10 +6,12 @@
 mod array;
 mod files;
 mod models;
+mod packed;
 
 pub use array::*;
 pub use files::*;
 pub use models::*;
+pub use packed::*;
 
 use std::fmt::Debug;
 

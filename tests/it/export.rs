@@ -1,0 +1,434 @@
+//! Writing a checkpoint: what it holds, and that nothing else is ever harmed.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use lorafuse::{
+    Adapter, Checkpoint, DType, ErrorKind, ExportOptions, Fusion, Report, Result, Tensor,
+};
+use serde_json::json;
+
+use crate::support::*;
+
+struct Job {
+    model: Model,
+    lora: Lora,
+    base: Folder,
+    adapter: Folder,
+    /// Holds the output, and nothing else.
+    place: Folder,
+}
+
+impl Job {
+    fn of(model: Model) -> Self {
+        let lora = Lora::on(&model, &["q_proj", "v_proj"], 3, 2);
+        Self { base: model.save(), adapter: lora.peft(), model, lora, place: Folder::new() }
+    }
+
+    fn new() -> Self {
+        Self::of(Model::llama(2, DType::BF16))
+    }
+
+    fn out(&self) -> PathBuf {
+        self.place.join("out")
+    }
+
+    fn export(
+        &self,
+        fusion: Fusion,
+        to: impl AsRef<Path>,
+        options: &ExportOptions,
+    ) -> Result<Report> {
+        let checkpoint = Checkpoint::open(&self.base)?;
+        fusion.adapter(&Adapter::open(&self.adapter)?, 1.0).plan(checkpoint.catalog())?.export(
+            &checkpoint,
+            to,
+            options,
+        )
+    }
+
+    fn run(&self) -> Result<Report> {
+        self.export(Fusion::new(), self.out(), &ExportOptions::new())
+    }
+
+    fn overwrite(&self, to: impl AsRef<Path>) -> Result<Report> {
+        self.export(Fusion::new(), to, &ExportOptions::new().overwrite(true))
+    }
+
+    #[track_caller]
+    fn assert_fused(&self) {
+        self.model.assert_fused(&read_model(self.out()), &self.lora.expected(&self.model, 1.0));
+        assert_eq!(self.beside(), ["out"]);
+    }
+
+    fn beside(&self) -> Vec<String> {
+        fs::read_dir(&self.place)
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .collect()
+    }
+}
+
+#[test]
+fn every_float_type_is_summed_in_f32_and_rounded_once() {
+    for dtype in [DType::F32, DType::F16, DType::BF16] {
+        let job = Job::of(Model::llama(2, dtype));
+        let report = job.run().unwrap();
+        job.assert_fused();
+        assert!(read_model(job.out()).iter().all(|(_, tensor)| tensor.dtype() == dtype));
+        assert_eq!(report.tensors().len(), 4);
+    }
+}
+
+#[test]
+fn shards_keep_their_names_and_the_index_stays_true() {
+    let mut job = Job::of(Model::llama(20, DType::F16));
+    // More shards than are kept open at once.
+    let names: Vec<_> = job.model.tensors.keys().cloned().collect();
+    job.base = Folder::sharded(&job.model.tensors, &job.model.config, |name| {
+        names.iter().position(|other| other == name).unwrap() % 41
+    });
+    job.run().unwrap();
+    job.assert_fused();
+    let [before, after] = [job.base.path(), &job.out()]
+        .map(|folder| read_json(folder.join("model.safetensors.index.json")));
+    assert_eq!(after["weight_map"], before["weight_map"]);
+    assert_eq!(
+        after["metadata"]["total_size"],
+        job.model.tensors.values().map(|tensor| tensor.bytes().len()).sum::<usize>()
+    );
+}
+
+#[test]
+fn many_blocks_give_the_same_files_on_any_number_of_threads() {
+    let shapes = [
+        ("model.layers.0.q_proj.weight", vec![1301, 1031]),
+        ("model.other.weight", vec![2_500_003]),
+    ];
+    let job = Job::of(Model::of(shapes, DType::BF16, json!({})));
+    let seen = Arc::new(Mutex::new(Vec::new()));
+    let progress = ExportOptions::new().progress({
+        let seen = seen.clone();
+        move |done, total| seen.lock().unwrap().push((done, total))
+    });
+    let report = job.export(Fusion::new().threads(1), job.out(), &progress).unwrap();
+    job.assert_fused();
+    let seen = seen.lock().unwrap();
+    assert!(
+        seen.len() >= 5
+            && seen.is_sorted()
+            && seen.last() == Some(&(report.bytes(), report.bytes())),
+        "{seen:?}"
+    );
+
+    let other = Folder::new();
+    assert_eq!(
+        job.export(Fusion::new().threads(7), other.join("out"), &ExportOptions::new()).unwrap(),
+        report
+    );
+    assert!(snapshot(&other) == snapshot(&job.place));
+}
+
+#[test]
+fn a_dtype_converts_every_float_tensor_and_nothing_else() {
+    let mut model = Model::llama(1, DType::F16);
+    model.config["torch_dtype"] = "float16".into();
+    let odd = [
+        ("steps", DType::I64, vec![], 8),
+        ("fp8", DType::F8E4M3, vec![3], 3),
+        ("mask", DType::Bool, vec![1], 1),
+        ("wide", DType::F64, vec![1], 8),
+        ("none", DType::U8, vec![0, 2], 0),
+    ];
+    model.tensors.extend(odd.iter().map(|(name, dtype, shape, len)| {
+        (name.to_string(), Tensor::from_bytes(*dtype, shape, &vec![1; *len]).unwrap())
+    }));
+    let job = Job::of(model);
+    job.run().unwrap();
+    job.assert_fused();
+
+    job.export(Fusion::new().dtype(DType::F32), job.out(), &ExportOptions::new().overwrite(true))
+        .unwrap();
+    let mut expected = job.lora.expected(&job.model, 1.0);
+    for (name, tensor) in
+        job.model.tensors.iter().filter(|(_, tensor)| tensor.dtype() == DType::F16)
+    {
+        expected.entry(name.clone()).or_insert_with(|| Nd::of(tensor));
+    }
+    let written = read_model(job.out());
+    job.model.assert_fused(&written, &expected);
+    assert!(expected.keys().all(|name| written.get(name).unwrap().dtype() == DType::F32));
+    assert_eq!(read_json(job.out().join("config.json"))["torch_dtype"], "float32");
+}
+
+#[test]
+fn a_result_that_is_not_finite_is_refused_and_leaves_nothing() {
+    let mut job = Job::of(Model::llama(2, DType::F16));
+    job.lora.scale = 1e6;
+    job.adapter = job.lora.peft();
+    refused(
+        job.export(Fusion::new(), job.place.join("new/folders/out"), &ExportOptions::new()),
+        ErrorKind::NotFinite,
+        &["layers.0.self_attn.q_proj", "overflows F16", "--dtype"],
+    );
+    assert!(job.beside().is_empty());
+    job.export(
+        Fusion::new().dtype(DType::BF16),
+        job.place.join("new/folders/out"),
+        &ExportOptions::new(),
+    )
+    .unwrap();
+
+    let mut model = Model::llama(1, DType::F32);
+    let mut weight = model.get("model.layers.0.self_attn.v_proj.weight");
+    weight.values[40] = f64::INFINITY;
+    model.tensors.insert("model.layers.0.self_attn.v_proj.weight".into(), weight.f32());
+    refused(
+        Job::of(model).run(),
+        ErrorKind::NotFinite,
+        &["the base's model.layers.0.self_attn.v_proj.weight"],
+    );
+}
+
+#[test]
+fn side_files_are_copied_through_links_and_other_weights_are_listed() {
+    let (job, elsewhere) = (Job::new(), Folder::new());
+    elsewhere.write("blob", "vocabulary").write("folder/inner.txt", "inner");
+    symlink(elsewhere.join("blob"), job.base.join("tokenizer.json")).unwrap();
+    symlink(elsewhere.join("folder"), job.base.join("linked")).unwrap();
+    let own = Model::of([("linear.weight", vec![2])], DType::F32, json!({}));
+    job.base
+        .write(".gitattributes", "*")
+        .write("1_Pooling/config.json", "{}")
+        .write("2_Dense/pytorch_model.bin", "dense")
+        .write("training_args.bin", "args");
+    job.base
+        .write("codec/model.safetensors", safetensors(&own.tensors, json!({})))
+        .write("original/params.json", "{}");
+    let stale = [
+        ".git",
+        "adapter_config.json",
+        "consolidated.safetensors",
+        "copy/model.safetensors",
+        "onnx",
+        "original/consolidated.00.pth",
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+    ];
+    for name in stale {
+        job.base.write(
+            &if [".git", "onnx"].contains(&name) { format!("{name}/file") } else { name.into() },
+            safetensors(&job.model.tensors, json!({})),
+        );
+    }
+
+    assert_eq!(job.run().unwrap().left_out(), stale.map(PathBuf::from));
+    let mut written = snapshot(job.out());
+    written.remove("model.safetensors").unwrap();
+    let kept = [
+        ".gitattributes",
+        "1_Pooling/config.json",
+        "2_Dense/pytorch_model.bin",
+        "codec/model.safetensors",
+        "config.json",
+        "linked/inner.txt",
+        "original/params.json",
+        "tokenizer.json",
+        "training_args.bin",
+    ];
+    assert_eq!(
+        written,
+        kept.map(|name| (name.to_owned(), fs::read(job.base.join(name)).unwrap())).into()
+    );
+    assert!(!job.out().join("tokenizer.json").is_symlink());
+}
+
+#[test]
+fn a_side_file_that_cannot_be_read_is_an_error() {
+    for target in ["missing", "."] {
+        let job = Job::new();
+        symlink(target, job.base.join("tokenizer.json")).unwrap();
+        assert!(job.run().unwrap_err().to_string().contains("tokenizer.json"));
+        assert!(job.beside().is_empty());
+    }
+}
+
+#[test]
+fn overwriting_takes_the_flag_and_replaces_only_a_checkpoint() {
+    let job = Job::new();
+    job.place.write("out/notes.txt", "mine");
+    let before = snapshot(&job.place);
+    refused(job.run(), ErrorKind::Destination, &["--overwrite"]);
+    refused(job.overwrite(job.out()), ErrorKind::Destination, &["not a checkpoint folder"]);
+    refused(job.overwrite(job.out().join("notes.txt")), ErrorKind::Destination, &["is a file"]);
+    refused(
+        job.overwrite(job.out().join("notes.txt/below")),
+        ErrorKind::Destination,
+        &["not inside a folder"],
+    );
+    assert_eq!(snapshot(&job.place), before);
+
+    job.place.write("out/model.safetensors", "old");
+    job.overwrite(job.out()).unwrap();
+    job.assert_fused();
+    assert!(!job.out().join("notes.txt").exists());
+}
+
+#[test]
+fn an_input_is_never_replaced() {
+    let job = Job::new();
+    let link = job.place.join("link");
+    symlink(&job.base, &link).unwrap();
+    let before = (snapshot(&job.base), snapshot(&job.adapter));
+    for output in [job.base.path(), job.adapter.path(), &link, job.base.path().parent().unwrap()] {
+        refused(job.overwrite(output), ErrorKind::Destination, &["holds the input"]);
+    }
+    refused(
+        job.overwrite(link.join("fused")),
+        ErrorKind::Destination,
+        &["inside the model's folder"],
+    );
+    assert!((snapshot(&job.base), snapshot(&job.adapter)) == before);
+
+    // A base of links, whose files are really in the output.
+    let real = job.model.save();
+    fs::remove_file(job.base.join("model.safetensors")).unwrap();
+    symlink(real.join("model.safetensors"), job.base.join("model.safetensors")).unwrap();
+    refused(
+        job.overwrite(&real),
+        ErrorKind::Destination,
+        &["holds the input", "model.safetensors"],
+    );
+    job.overwrite(job.adapter.join("merged")).unwrap();
+}
+
+/// Options that run `event` once, when the export is under way.
+fn midway(event: impl Fn() + Send + Sync + 'static) -> ExportOptions {
+    let has_happened = AtomicBool::new(false);
+    ExportOptions::new().progress(move |_, _| {
+        if !has_happened.swap(true, Ordering::Relaxed) {
+            event();
+        }
+    })
+}
+
+#[test]
+fn a_cancelled_export_leaves_the_earlier_output() {
+    let job = Job::new();
+    job.place.write("out/model.safetensors", "earlier");
+    let (before, flag) = (snapshot(&job.place), Arc::new(AtomicBool::new(false)));
+    let options = midway({
+        let flag = flag.clone();
+        move || flag.store(true, Ordering::Relaxed)
+    });
+    refused(
+        job.export(Fusion::new(), job.out(), &options.cancel_on(flag).overwrite(true)),
+        ErrorKind::Cancelled,
+        &[],
+    );
+    assert_eq!((snapshot(&job.place), job.beside().len()), (before, 1));
+}
+
+#[test]
+fn an_input_that_changes_during_the_run_is_an_error() {
+    let truncate: fn(&Path) =
+        |path| fs::File::options().write(true).open(path).unwrap().set_len(900).unwrap();
+    let replace: fn(&Path) = |path| {
+        fs::copy(path, path.with_extension("new")).unwrap();
+        fs::rename(path.with_extension("new"), path).unwrap();
+    };
+    for (change, is_base) in [(truncate, true), (replace, true), (truncate, false)] {
+        let job = Job::new();
+        let path = if is_base {
+            job.base.join("model.safetensors")
+        } else {
+            job.adapter.join("adapter_model.safetensors")
+        };
+        let options = midway(move || change(&path));
+        refused(
+            job.export(Fusion::new().threads(1), job.out(), &options),
+            ErrorKind::Io,
+            &["changed while it was in use"],
+        );
+        assert!(job.beside().is_empty());
+    }
+}
+
+#[test]
+fn of_two_runs_for_one_output_the_first_to_finish_wins() {
+    let job = Arc::new(Job::new());
+    let rival = midway({
+        let job = job.clone();
+        move || {
+            job.run().unwrap();
+            assert_eq!(
+                job.beside().len(),
+                2,
+                "the rival removed the folder of a run that is alive"
+            );
+        }
+    });
+    refused(
+        job.export(Fusion::new().dtype(DType::F32), job.out(), &rival),
+        ErrorKind::Destination,
+        &["exists"],
+    );
+    job.assert_fused();
+}
+
+#[test]
+fn what_a_killed_run_left_is_reclaimed_and_a_displaced_output_is_put_back() {
+    let (job, name) = (Arc::new(Job::new()), Arc::new(Mutex::new(String::new())));
+    let spy = midway({
+        let (job, name) = (job.clone(), name.clone());
+        move || *name.lock().unwrap() = job.beside().remove(0)
+    });
+    job.export(Fusion::new(), job.out(), &spy).unwrap();
+    fs::remove_dir_all(job.out()).unwrap();
+    let name = name.lock().unwrap();
+
+    job.place
+        .write(&format!("{name}/lock"), "")
+        .write(&format!("{name}/new/model.safetensors"), "half");
+    job.run().unwrap();
+    job.assert_fused();
+
+    // Killed between the two renames that stand in for an exchange.
+    job.place.write(&format!("{name}/lock"), "");
+    fs::rename(job.out(), job.place.join(&format!("{name}/old"))).unwrap();
+    refused(
+        job.export(Fusion::new().dtype(DType::F32), job.out(), &ExportOptions::new()),
+        ErrorKind::Destination,
+        &["exists"],
+    );
+    job.assert_fused();
+}
+
+#[test]
+fn options_out_of_range_are_refused() {
+    let job = Job::new();
+    let refuse = |fusion, mention| {
+        refused(
+            job.export(fusion, job.out(), &ExportOptions::new()),
+            ErrorKind::InvalidArgument,
+            &[mention],
+        )
+    };
+    refuse(Fusion::new().threads(0), "threads");
+    refuse(Fusion::new().min_retained(f64::NAN), "from 0 to 1");
+    refuse(Fusion::new().dtype(DType::I8), "I8");
+    refuse(Fusion::new().bits(4), "not quantised");
+    let on_gpu = job.export(
+        Fusion::new().device(lorafuse::mlx::Device::Gpu),
+        job.out(),
+        &ExportOptions::new(),
+    );
+    if lorafuse::mlx::Device::Gpu.is_available() {
+        job.assert_fused()
+    } else {
+        drop(refused(on_gpu, ErrorKind::Unsupported, &["no GPU"]))
+    }
+}
