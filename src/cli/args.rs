@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueHint};
 
@@ -166,6 +167,13 @@ pub struct FuseArgs {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     #[arg(help_heading = "Running")]
     pub threads: Option<u16>,
+    /// Share the writing among the processes that mlx.launch or mpirun started
+    #[arg(long, help_heading = "Running")]
+    pub distributed: bool,
+    /// How long to wait for a process that is absent, dead or stalled
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = values::seconds)]
+    #[arg(requires = "distributed", help_heading = "Running")]
+    pub peer_timeout: Duration,
     #[command(flatten)]
     pub mlx_lm: MlxLmArgs,
 }

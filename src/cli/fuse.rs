@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use indicatif::DecimalBytes;
+use lorafuse::distributed::Group;
 use lorafuse::{Fusion, Report, TensorReport};
 use serde_json::Value;
 
@@ -24,11 +25,24 @@ pub fn run(args: &FuseArgs) -> Result<Outcome, Failure> {
         None if args.inputs.adapters.adapter.is_empty() => Path::new(MLX_LM_OUTPUT),
         None => return Err(Failure::usage("--output <DIR> is required")),
     };
+    // Joined first, so that the others learn at once of a process that fails to open its inputs.
+    let group = args.distributed.then(|| Group::join(args.peer_timeout)).transpose()?;
+    let is_first = group.as_ref().is_none_or(|group| group.rank() == 0);
     let part = &args.result.part;
     let planned = Opening::of(&args.inputs, Need::Weights(part))?.plan(fusion(args), part)?;
-    let options = signals::interruptible(args.overwrite, true)?;
-    let report = planned.plan.export(&planned.base.item, output, &options)?;
-    Ok(summary(&planned, &report, output, started.elapsed().as_secs_f64()))
+    let (plan, base) = (&planned.plan, &planned.base.item);
+    let options = signals::interruptible(args.overwrite, is_first)?;
+    let report = match &group {
+        Some(group) => group.export(plan, base, output, &options)?,
+        None => plan.export(base, output, &options)?,
+    };
+    if !is_first {
+        return Ok(Outcome::silent());
+    }
+    let mut outcome = summary(&planned, &report, output, started.elapsed().as_secs_f64());
+    group.iter().for_each(|group| outcome.fact("processes", group.size()));
+    outcome.set("processes", group.as_ref().map_or(1, Group::size));
+    Ok(outcome)
 }
 
 fn refuse_missing_features(args: &MlxLmArgs) -> Result<(), Failure> {

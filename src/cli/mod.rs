@@ -33,7 +33,7 @@ pub fn main() -> ExitCode {
         Err(help) if !help.use_stderr() => help.exit(),
         Err(error) => {
             let wants_json = arguments.iter().any(|argument| argument == "--json");
-            return outcome::finish(Err(Failure::Usage(error)), wants_json);
+            return outcome::finish(Err(Failure::Usage(error)), wants_json).into();
         }
     };
     start_logging(cli.verbose);
@@ -49,7 +49,11 @@ pub fn main() -> ExitCode {
     if was_cancelled {
         signals::pass_on();
     }
-    code
+    if matches!(&cli.command, Command::Fuse(args) if args.distributed) {
+        // A thread may still be waiting for a peer inside MLX.
+        lorafuse::distributed::exit(code);
+    }
+    code.into()
 }
 
 fn start_logging(verbosity: u8) {

@@ -2,7 +2,6 @@
 
 use std::fmt::{Display, Write as _};
 use std::io::{self, Write};
-use std::process::ExitCode;
 
 use lorafuse::{Error, ErrorKind};
 use serde_json::{Map, Value, json};
@@ -14,9 +13,15 @@ pub struct Outcome {
     text: String,
     fields: Map<String, Value>,
     pub warnings: Vec<String>,
+    is_silent: bool,
 }
 
 impl Outcome {
+    /// A success that another process reports.
+    pub fn silent() -> Self {
+        Self { is_silent: true, ..Self::default() }
+    }
+
     /// Adds a line of text. All text passes through here, so nothing from a file drives the terminal.
     pub fn line(&mut self, line: impl Display) {
         writeln!(self.text, "{}", printable(&line.to_string())).ok();
@@ -96,8 +101,9 @@ pub fn json_name(variant: impl std::fmt::Debug) -> String {
 }
 
 /// Prints everything, and gives the exit code.
-pub fn finish(result: Result<Outcome, Failure>, as_json: bool) -> ExitCode {
+pub fn finish(result: Result<Outcome, Failure>, as_json: bool) -> u8 {
     let (outcome, failure) = match result {
+        Ok(outcome) if outcome.is_silent => return 0,
         Ok(outcome) => (outcome, None),
         Err(failure) => (Outcome::default(), Some(failure)),
     };
@@ -118,14 +124,14 @@ pub fn finish(result: Result<Outcome, Failure>, as_json: bool) -> ExitCode {
     let written = stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush());
     failure.iter().for_each(Failure::print);
     match (failure, written) {
-        (Some(Failure::Usage(_)), _) => ExitCode::from(2),
-        (Some(Failure::Refused(_)), _) => ExitCode::FAILURE,
+        (Some(Failure::Usage(_)), _) => 2,
+        (Some(Failure::Refused(_)), _) => 1,
         // A reader such as `head` may leave when it has seen enough.
         (None, Err(error)) if error.kind() != io::ErrorKind::BrokenPipe => {
             tell("error", format_args!("the work is done, but cannot be reported: {error}"));
-            ExitCode::FAILURE
+            1
         }
-        (None, _) => ExitCode::SUCCESS,
+        (None, _) => 0,
     }
 }
 

@@ -1,6 +1,7 @@
 //! The values that flags take.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use clap::ValueEnum;
 
@@ -87,6 +88,14 @@ pub fn share(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|share| (0.0..=1.0).contains(share))
         .ok_or("expected a number from 0 to 1, such as 0.9")
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|seconds| (1e-3..=1e7).contains(seconds))
+        .map(Duration::from_secs_f64)
+        .ok_or("expected a number of seconds from 0.001 to 10000000")
 }
 
 fn ascending(text: &str, separator: &str) -> Option<(usize, usize)> {

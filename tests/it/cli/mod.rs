@@ -2,6 +2,7 @@
 
 mod check;
 mod convert;
+mod distributed;
 mod fuse;
 mod inspect;
 mod manners;
