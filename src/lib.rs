@@ -56,6 +56,7 @@ mod plan;
 mod save;
 mod slot;
 mod storage;
+mod verify;
 mod weights;
 
 pub use adapter::{
@@ -74,4 +75,5 @@ pub use plan::{
 };
 pub use save::{SaveOptions, SaveReport};
 pub use slot::{HotSwap, Slot};
+pub use verify::{Finding, FindingKind, Verification};
 pub use weights::WeightMap;

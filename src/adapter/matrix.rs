@@ -65,7 +65,7 @@ fn gather(source: &[f32], rows: usize, cols: usize, strides: [usize; 2]) -> Dens
 /// A strided view of a tensor that is not empty and is of a real type.
 #[derive(Clone, Debug)]
 pub struct Matrix {
-    tensor: Arc<Stored>,
+    pub tensor: Arc<Stored>,
     start: usize,
     pub rows: usize,
     pub cols: usize,

@@ -5,7 +5,7 @@ mod experts;
 mod formats;
 mod fusion;
 mod guard;
-mod layout;
+pub(crate) mod layout;
 mod place;
 mod planner;
 pub(crate) mod quantization;

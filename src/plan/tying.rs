@@ -24,7 +24,7 @@ pub struct Ends {
     /// Whether they are one tensor. If both are stored and the config is silent, nothing says.
     pub is_tied: Option<bool>,
     /// Other keys that the same flag ties, each with the key that it is tied to.
-    followers: Vec<(String, String)>,
+    pub followers: Vec<(String, String)>,
 }
 
 #[derive(Default)]

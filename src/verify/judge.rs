@@ -1,0 +1,144 @@
+//! Whether a comparison shows a right merge, and if not, which mistake.
+
+use super::compare::{Comparison, Tally};
+use super::outcome::{Finding, FindingKind as Kind};
+use crate::adapter::matrix::Recent;
+use crate::adapter::update::Update;
+use crate::error::Result;
+
+/// How far the retained share may be from 1, apart from noise. Rounding to the nearest bf16 or
+/// 8-bit code costs an ordinary update less than this.
+const DRIFT: f64 = 0.25;
+/// Standard deviations of noise. A model has thousands of weights, and each must pass.
+const DEVIATIONS: f64 = 5.0;
+
+#[derive(Default)]
+pub struct Judgement {
+    pub finding: Option<Finding>,
+    pub retained: Option<f64>,
+    /// Whether it passed, but half of the update could have passed too.
+    pub is_noisy: bool,
+}
+
+fn is_right(tally: &Tally) -> bool {
+    let is_kept =
+        |share: f64| tally.is_changed && (share - 1.0).abs() <= DRIFT + DEVIATIONS * tally.noise();
+    tally.wrong == 0 && tally.retained().is_none_or(is_kept)
+}
+
+pub fn judge(comparison: &Comparison, recent: &Recent) -> Result<Judgement> {
+    let Comparison { name, source, fused, .. } = comparison;
+    let is_whole = comparison.count() == source.shape.iter().product::<usize>();
+    if comparison.edits.is_empty() && is_whole && source.has_same_bytes(fused)? {
+        return Ok(Judgement::default());
+    }
+    if !(source.can_decode() && fused.can_decode()) {
+        let finding = if !source.is_stored_like(fused) {
+            let (found, expected) = (fused.storage, source.storage);
+            let why = format!("is {found}, which cannot be compared with {expected}");
+            Finding::new(Kind::NotCompared, name, why)
+        } else if comparison.is_bystander {
+            Finding::new(Kind::ChangedBystander, name, "differs from the base's")
+        } else {
+            Finding::new(Kind::WrongValues, name, "differs from the adapter's")
+        };
+        return Ok(Judgement { finding: Some(finding), ..Judgement::default() });
+    }
+
+    let tally = comparison.tally(recent)?;
+    let retained = tally.retained();
+    if is_right(&tally) {
+        let is_noisy = retained.is_some()
+            && DRIFT + DEVIATIONS * tally.noise() >= 0.5
+            && tally.update < 4.0 * tally.allowed;
+        return Ok(Judgement { finding: None, retained, is_noisy });
+    }
+    let (kind, mut what) = diagnose(comparison, &tally, recent)?;
+    if !is_whole {
+        what = format!("in rows {:?} {what}", comparison.rows);
+    }
+    let mut finding = Finding::new(kind, name, what);
+    finding.retained = retained;
+    // `min` also turns NaN into the greatest size.
+    finding.severity = (tally.error / tally.size).sqrt().min(f64::MAX);
+    Ok(Judgement { finding: Some(finding), retained, is_noisy: false })
+}
+
+fn diagnose(comparison: &Comparison, tally: &Tally, recent: &Recent) -> Result<(Kind, String)> {
+    if comparison.is_bystander {
+        let values = wrong_values(comparison, tally);
+        return Ok((Kind::ChangedBystander, format!("is changed by no adapter, but {values}")));
+    }
+    if is_transposed(comparison, recent)? {
+        let what = "has the transpose of its update; the merge mistook the weight's layout";
+        return Ok((Kind::Transposed, what.into()));
+    }
+    if is_not_replaced(comparison, recent)? {
+        return Ok((Kind::MissingUpdate, "is still the base's, and not the adapter's".into()));
+    }
+    let (storage, is_within) = (comparison.fused.storage, tally.wrong == 0);
+    // Whether rounding explains what is left once the update is given the size that fits best.
+    let is_a_multiple = |share: &f64| {
+        let rest = tally.error - tally.drift * tally.drift / tally.update;
+        is_within
+            || (rest <= tally.allowed + 1e-9 * tally.error
+                && (share - 1.0).abs() > 0.01 + DEVIATIONS * tally.noise())
+    };
+    let Some(share) = tally.retained().filter(is_a_multiple) else {
+        let values = wrong_values(comparison, tally);
+        return Ok((Kind::WrongValues, format!("is wrong: {values}")));
+    };
+    // Quantising again moves some value, even if it erases the update.
+    let was_skipped = !tally.is_changed && storage.is_quantized();
+    Ok(if was_skipped || (!is_within && share.abs() < 0.05) {
+        (Kind::MissingUpdate, "does not have its update".into())
+    } else if is_within && share < 1.0 {
+        let remedy = if storage.is_quantized() { "--dequantize" } else { "--dtype f32" };
+        let what = format!(
+            "has {share:.2} of its update: rounding to {storage} took the rest, or it was never added; fuse with lorafuse, if need be with {remedy}"
+        );
+        (Kind::RoundedAway, what)
+    } else {
+        let what = format!("has {share:.2} times its update; check the scale of the merge");
+        (Kind::WrongScale, what)
+    })
+}
+
+fn is_transposed(comparison: &Comparison, recent: &Recent) -> Result<bool> {
+    let Comparison { rows, cols, edits, .. } = comparison;
+    let can_flip = rows.len() == *cols
+        && edits.iter().all(|edit| match &edit.update {
+            Update::Rows { .. } | Update::Kronecker(_, _, 2..) => false,
+            Update::Gain { values, .. } => values.cols == *cols,
+            _ => true,
+        });
+    if edits.is_empty() || !can_flip {
+        return Ok(false);
+    }
+    let flipped = comparison.clone().with_edits_flipped().tally(recent)?;
+    Ok(is_right(&flipped) && flipped.retained().is_some_and(|share| share > 0.5))
+}
+
+fn is_not_replaced(comparison: &Comparison, recent: &Recent) -> Result<bool> {
+    let base = comparison.replaced.clone();
+    let Some(source) =
+        base.filter(|base| base.shape == comparison.fused.shape && base.can_decode())
+    else {
+        return Ok(false);
+    };
+    let untouched =
+        Comparison { source, is_bystander: true, edits: Vec::new(), ..comparison.clone() };
+    Ok(untouched.tally(recent)?.wrong == 0)
+}
+
+fn wrong_values(comparison: &Comparison, tally: &Tally) -> String {
+    let (mut rest, mut index) = (tally.worst.position, comparison.fused.shape.clone());
+    for length in index.iter_mut().rev() {
+        (rest, *length) = (rest / *length, rest % *length);
+    }
+    let (wrong, count) = (tally.wrong, comparison.count());
+    let (found, expected) = (tally.worst.found as f32, tally.worst.expected as f32);
+    format!(
+        "it is off in {wrong} of {count} values; {index:?} is {found}, and should be {expected}"
+    )
+}
