@@ -2,10 +2,14 @@
 
 mod support;
 
+mod blend;
 mod bridge;
 #[cfg(feature = "cli")]
 mod cli;
 mod distributed;
 mod export;
+mod layer;
+mod load;
 mod quantized;
 mod stages;
+mod swap;
