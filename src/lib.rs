@@ -77,3 +77,7 @@ pub use save::{SaveOptions, SaveReport};
 pub use slot::{HotSwap, Slot};
 pub use verify::{Finding, FindingKind, Verification};
 pub use weights::WeightMap;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/library.md")]
+struct LibraryManual;
