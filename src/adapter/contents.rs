@@ -1,6 +1,6 @@
 //! One adapter as it was saved: its tensors and its config, checked against each other.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -9,15 +9,11 @@ use super::keys::{self, Group, Whole};
 use super::matrix;
 use super::scale::Scaling;
 use super::settings::{FILE, Hints, Settings};
-use super::update::{Change, Presence, Target};
-use super::{Dialect, Method, ScaleSource, ends};
+use super::update::{Change, Presence, Target, Update};
+use super::{Dialect, Method, ScaleSource, ends, site};
 use crate::error::{Problems, Result, bail, ensure, error};
 use crate::format::header::{Metadata, Stored};
 use crate::names;
-
-/// The order in which expert modules declare their parameters, and so in which PEFT nests them.
-const DECLARED: [&str; 6] =
-    ["gate_up_proj", "gate_up_proj_bias", "gate_proj", "up_proj", "down_proj", "down_proj_bias"];
 
 #[derive(Debug)]
 pub struct Contents {
@@ -48,33 +44,18 @@ impl Contents {
         check_is_adapter(&sorted, &settings)?;
 
         let mut problems = Problems::default();
-        let mut warnings = settings.warnings.clone();
         let (mut dialects, mut methods, mut targets) =
             (BTreeSet::new(), BTreeSet::new(), Vec::new());
-        let mut modules = BTreeMap::<_, Vec<_>>::new();
-        for ((module, depth), group) in sorted.groups {
-            modules.entry(module).or_default().push((depth, group));
-        }
-        for (path, groups) in modules {
-            for (parameter, tensors) in problems
-                .keep(name_parameters(&path, groups, &settings).map_err(|error| error.about(&path)))
-                .into_iter()
-                .flatten()
-            {
-                let module = Module {
-                    path: &path,
-                    tensors,
-                    parameter,
-                    settings: &settings,
-                    scaling: &scaling,
-                };
-                if let Some((dialect, method, found)) =
-                    problems.keep(module.read().map_err(|error| error.about(&path)))
-                {
-                    dialects.insert(dialect);
-                    methods.insert(method);
-                    targets.extend(found);
-                }
+        for (path, tensors, site) in
+            site::assign(sorted.groups, &sorted.attentions, &settings, &mut problems)
+        {
+            let module =
+                Module { path: &path, tensors, site, settings: &settings, scaling: &scaling };
+            let read = module.read().map_err(|error| error.about(&path));
+            if let Some((dialect, method, found)) = problems.keep(read) {
+                dialects.insert(dialect);
+                methods.insert(method);
+                targets.extend(found);
             }
         }
         problems.finish()?;
@@ -84,19 +65,23 @@ impl Contents {
             "some modules have PEFT's keys and others have mlx-lm's; save the adapter again with one tool"
         );
 
-        if !targets.is_empty() && targets.iter().all(is_untrained) {
-            warnings.push("every low-rank update is zero, so the adapter is untrained or was saved before training".into());
+        let mut warnings = settings.warnings.clone();
+        if is_untrained(&targets) {
+            warnings.push(
+                "every update is zero, so the adapter is untrained or was saved before training"
+                    .into(),
+            );
         }
-        if scaling.source() == ScaleSource::Default
-            && targets.iter().any(|target| target.rank().is_some())
-        {
+        let is_scaled = |method: &Method| ![Method::Ia3, Method::Tokens].contains(method);
+        if scaling.source() == ScaleSource::Default && methods.iter().any(is_scaled) {
             warnings.push(format!(
                 "neither {FILE} nor the file's header gives alpha, so the scale is 1; if training used another, give the adapter alpha / rank as its scale"
             ));
         }
-        let unexplained = sorted.whole.keys().filter(|path| !explains(&settings, path));
-        if let [first, rest @ ..] = &unexplained.collect::<Vec<_>>()[..] {
-            warnings.push(format!("{} whole tensors that {FILE} does not mention, such as {first}, replace the base's", rest.len() + 1));
+        let mut unexplained = sorted.whole.keys().filter(|path| !explains(&settings, path));
+        if let Some(first) = unexplained.next() {
+            let count = 1 + unexplained.count();
+            warnings.push(format!("{count} whole tensors that {FILE} does not mention, such as {first}, replace the base's"));
         }
         if !sorted.whole.is_empty() {
             methods.insert(Method::Whole);
@@ -177,53 +162,14 @@ fn check_is_adapter(sorted: &keys::Sorted, settings: &Settings) -> Result<()> {
     Ok(())
 }
 
-/// Says which parameter each of a module's nested groups of factors is for, if not simply its weight.
-fn name_parameters(
-    module: &str,
-    groups: Vec<(usize, Group)>,
-    settings: &Settings,
-) -> Result<Vec<(Option<String>, Group)>> {
-    let is_layer =
-        settings.selection.targets.as_ref().map_or(Ok(false), |targets| targets.matches(module))?;
-    let is_own =
-        |entry: &&String| names::ends_with(&names::join(module, names::leaf(entry)), entry);
-    let mut parameters: Vec<_> =
-        settings.target_parameters.iter().filter(is_own).map(|entry| names::leaf(entry)).collect();
-    // An entry with no module in it matches everywhere, but only experts have the declared names.
-    parameters.retain(|parameter| {
-        DECLARED.contains(parameter) == module.contains("experts")
-            || settings
-                .target_parameters
-                .iter()
-                .any(|entry| entry.contains('.') && names::leaf(entry) == *parameter)
+/// Whether there are updates, and none of them changes anything. Replaced rows cannot show it.
+fn is_untrained(targets: &[Target]) -> bool {
+    let mut verdicts = targets.iter().filter_map(|target| match &target.change {
+        Change::Update(Update::Rows { .. }, _) | Change::Saved { .. } => None,
+        Change::Update(update, _) => Some(update.is_untrained()),
+        Change::Experts(experts) => Some(experts.b.is_zero()),
     });
-    parameters.sort_by_key(|parameter| {
-        (DECLARED.iter().position(|known| known == parameter), *parameter)
-    });
-    parameters.dedup();
-    if is_layer {
-        parameters.clear();
-    }
-
-    let is_nested_in_order = groups.iter().enumerate().all(|(at, (depth, _))| at == *depth);
-    let is_order_known =
-        parameters.len() < 2 || parameters.iter().all(|parameter| DECLARED.contains(parameter));
-    ensure!(
-        is_nested_in_order && is_order_known && groups.len() == parameters.len().max(1),
-        InvalidAdapter,
-        "cannot tell which parameters the {} sets of factors of {module} are for, with target_parameters giving {parameters:?}; merge it with PEFT",
-        groups.len()
-    );
-    // The last parameter is wrapped last, so it has no `base_layer` in its keys.
-    Ok(groups.into_iter().map(|(_, group)| (parameters.pop().map(String::from), group)).collect())
-}
-
-fn is_untrained(target: &Target) -> bool {
-    match &target.change {
-        Change::Update(update, _) => update.is_untrained(),
-        Change::Experts(experts) => experts.b.is_zero(),
-        Change::Saved { .. } => false,
-    }
+    verdicts.next() == Some(true) && verdicts.all(|is_untrained| is_untrained)
 }
 
 fn is_in_saved_module(settings: &Settings, path: &str) -> bool {
@@ -236,12 +182,17 @@ fn is_in_saved_module(settings: &Settings, path: &str) -> bool {
     })
 }
 
-/// Whether the config gives a reason for a whole tensor to be in the file.
-fn explains(settings: &Settings, path: &str) -> bool {
-    let module = names::parent(path);
+/// Whether the config says that a whole tensor was trained.
+fn is_trained(settings: &Settings, path: &str) -> bool {
     settings.method == Some(Method::Whole)
         || is_in_saved_module(settings, path)
         || (settings.saves_biases && path.contains("bias"))
+}
+
+/// Whether there is a known reason for a whole tensor to be in the file.
+fn explains(settings: &Settings, path: &str) -> bool {
+    let module = names::parent(path);
+    is_trained(settings, path)
         || names::is_token_embedding(module)
         || names::is_head(module)
         || names::is_in_classifier(module)
@@ -249,15 +200,13 @@ fn explains(settings: &Settings, path: &str) -> bool {
 
 fn saved(path: &str, whole: Whole, settings: &Settings) -> Target {
     let module = names::parent(path);
-    let is_trained = settings.method == Some(Method::Whole) || is_in_saved_module(settings, path);
+    let is_frozen =
+        !is_trained(settings, path) || (whole.is_under_adapter && !path.contains("bias"));
     let is_new_part = is_in_saved_module(settings, path) || names::is_in_classifier(module);
     Target {
         module: module.into(),
         parameter: names::leaf(path).into(),
-        change: Change::Saved {
-            tensor: whole.tensor,
-            is_frozen: whole.is_under_adapter || !is_trained,
-        },
+        change: Change::Saved { tensor: whole.tensor, is_frozen },
         scale: 1.0,
         presence: if is_new_part && !whole.is_under_adapter {
             Presence::Addable

@@ -3,7 +3,7 @@
 //! The config cannot say: even with `ensure_weight_tying`, PEFT trains two separate pairs of factors
 //! on a 16-bit base. So the values are compared, here, and the planner needs no I/O.
 
-use super::matrix::{self, Recent};
+use super::matrix::{self, Matrix, Recent};
 use super::update::{Change, Frame, Pair, Target, Update};
 use crate::error::Result;
 use crate::format::header::Stored;
@@ -14,6 +14,7 @@ struct End<'a> {
     saved: Option<(&'a Stored, bool)>,
     /// The pair, whether the stored weight gets its transpose, and the scale.
     pair: Option<(&'a Pair, bool, f64)>,
+    rows: Option<(&'a [usize], &'a Matrix)>,
     has_other_update: bool,
 }
 
@@ -28,8 +29,9 @@ impl<'a> End<'a> {
                 Change::Update(Update::LowRank(pair), frame) if end.pair.is_none() => {
                     end.pair = Some((pair, *frame == Frame::Embedding, target.scale));
                 }
-                // Trained tokens act on both ends.
-                Change::Update(Update::Rows { .. }, _) => {}
+                Change::Update(Update::Rows { indices, values }, _) => {
+                    end.rows = Some((indices, values))
+                }
                 _ => end.has_other_update = true,
             }
         }
@@ -48,25 +50,21 @@ pub fn agree(targets: &[Target]) -> Result<bool> {
         }
         _ => false,
     };
-    if !pairs_agree || input.has_other_update || output.has_other_update {
+    let rows_agree = match (input.rows, output.rows) {
+        // The embedding's trained tokens act on a head that has none of its own.
+        (_, None) => true,
+        (Some(one), Some(other)) => {
+            one.0 == other.0 && one.1.read(&recent)? == other.1.read(&recent)?
+        }
+        (None, Some(_)) => false,
+    };
+    if !pairs_agree || !rows_agree || input.has_other_update || output.has_other_update {
         return Ok(false);
     }
     match (input.saved, output.saved) {
         (None, None) => Ok(true),
         // A frozen copy is of the one weight that both ends share.
         (Some((_, is_frozen)), None) | (None, Some((_, is_frozen))) => Ok(is_frozen),
-        (Some((one, _)), Some((other, _))) => are_equal(one, other),
+        (Some((one, _)), Some((other, _))) => matrix::are_equal(one, other),
     }
-}
-
-fn are_equal(one: &Stored, other: &Stored) -> Result<bool> {
-    if one.shape != other.shape || !one.dtype.is_real() || !other.dtype.is_real() {
-        return Ok(false);
-    }
-    for (ours, theirs) in matrix::pieces(one).zip(matrix::pieces(other)) {
-        if ours? != theirs? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }

@@ -6,18 +6,18 @@ use super::keys::{self, Group, LORA_BIAS};
 use super::matrix::Matrix;
 use super::scale::Scaling;
 use super::settings::{FILE, Settings};
+use super::site::Site;
 use super::update::{Axis, Change, Experts, Frame, Pair, Presence, Side, Target, Update};
 use super::{Dialect, Method};
 use crate::error::{Result, bail, ensure, error};
 use crate::format::header::Stored;
-use crate::{limits, names};
+use crate::names;
 
 /// One module's tensors. Each is taken once, so what remains at the end is unaccounted for.
 pub struct Module<'a> {
     pub path: &'a str,
     pub tensors: Group,
-    /// The parameter, if the factors are for an entry of `target_parameters`.
-    pub parameter: Option<String>,
+    pub site: Site,
     pub settings: &'a Settings,
     pub scaling: &'a Scaling<'a>,
 }
@@ -41,8 +41,10 @@ impl Module<'_> {
                 "{path} has the tensors of {method} ({all_keys}), but {FILE} describes {stated}; use the config that was saved with these weights"
             );
         }
-        if self.parameter.is_none() && method != Method::Tokens {
-            self.settings.selection.check(path)?;
+        let parameter =
+            if let Site::Parameter(name) = &self.site { Some(name.clone()) } else { None };
+        if parameter.is_none() && method != Method::Tokens {
+            self.settings.selection.check(self.configured_path())?;
         }
         let targets = match method {
             Method::Ia3 => self.ia3()?,
@@ -50,8 +52,10 @@ impl Module<'_> {
             Method::LoKr => vec![self.lokr()?],
             Method::Tokens => vec![self.tokens()?],
             _ if dialects[0] == Dialect::MlxLm => vec![self.mlx_lora()?],
-            _ if self.parameter.is_some() => vec![self.peft_parameter()?],
-            _ => self.peft_lora()?,
+            _ => match parameter {
+                Some(parameter) => vec![self.peft_parameter(parameter)?],
+                None => self.peft_lora()?,
+            },
         };
         ensure!(
             self.tensors.is_empty(),
@@ -60,6 +64,15 @@ impl Module<'_> {
             self.keys()
         );
         Ok((dialects[0], method, targets))
+    }
+
+    /// The path that the config's lists and patterns are matched against.
+    fn configured_path(&self) -> &str {
+        if matches!(self.site, Site::AttentionOutput) {
+            names::parent(self.path)
+        } else {
+            self.path
+        }
     }
 
     fn keys(&self) -> String {
@@ -101,14 +114,6 @@ impl Module<'_> {
             b.key(),
             b.cols
         );
-        ensure!(
-            a.rows <= limits::RANK,
-            Limit,
-            "{} has rank {}, past the limit of {}",
-            a.key(),
-            a.rows,
-            limits::RANK
-        );
         Ok(Pair::new(b, a))
     }
 
@@ -120,11 +125,14 @@ impl Module<'_> {
         let rank = rank.ok_or_else(|| {
             error!(InvalidAdapter, "the scale of {} depends on r, and {FILE} gives none", self.path)
         })?;
-        Ok(Target::weight(
-            self.path,
-            Change::Update(update, frame),
-            self.scaling.scale(self.path, rank)?,
-        ))
+        let scale = self.scaling.scale(self.configured_path(), rank)?;
+        let mut target = Target::weight(self.path, Change::Update(update, frame), scale);
+        match self.site {
+            Site::AttentionInput => target.parameter = "in_proj_weight".into(),
+            Site::AttentionOutput if self.settings.doubles_attention_output => target.scale *= 2.0,
+            _ => {}
+        }
+        Ok(target)
     }
 
     /// LoRA, or DoRA if there are magnitudes under this role.
@@ -180,8 +188,7 @@ impl Module<'_> {
     }
 
     /// A matrix in its stored orientation, or a stack of experts if the rank is a multiple of `r`.
-    fn peft_parameter(&mut self) -> Result<Target> {
-        let parameter = self.parameter.clone().unwrap_or_default();
+    fn peft_parameter(&mut self, parameter: String) -> Result<Target> {
         let path = names::join(self.path, &parameter);
         let [a, b] = self.take(["lora_A", "lora_B"])?;
         expect_shape(&a, a.shape.len() == 2, "[rank, in]")?;
@@ -238,7 +245,7 @@ impl Module<'_> {
             .settings
             .feedforward
             .as_ref()
-            .map(|modules| modules.matches(self.path))
+            .map(|modules| modules.matches_loosely(self.path))
             .transpose()?;
         let scales_inputs = match gains.shape[..] {
             [1, cols] if cols > 1 => true,
@@ -287,12 +294,14 @@ impl Module<'_> {
         let one = self.lycoris_pair(["hada_w1_a", "hada_w1_b"], "hada_t1")?;
         let two = self.lycoris_pair(["hada_w2_a", "hada_w2_b"], "hada_t2")?;
         ensure!(
-            one.shape() == two.shape(),
+            one.shape() == two.shape() && one.rank() == two.rank(),
             InvalidAdapter,
-            "the two products of {} are {:?} and {:?}; save the adapter again",
+            "the two products of {} are {:?} of rank {} and {:?} of rank {}; save the adapter again",
             self.path,
             one.shape(),
-            two.shape()
+            one.rank(),
+            two.shape(),
+            two.rank()
         );
         self.target(Update::Hadamard(one, two), Frame::Flat)
     }

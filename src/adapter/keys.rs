@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::Dialect;
-use crate::error::{Problems, Result, error};
+use crate::error::{Error, Problems, Result, ensure, error};
 use crate::format::header::Stored;
 use crate::names;
 
@@ -64,6 +64,8 @@ pub struct Sorted {
     pub groups: BTreeMap<(String, usize), Group>,
     /// By parameter path.
     pub whole: BTreeMap<String, Whole>,
+    /// The modules that are torch's `MultiheadAttention`, whose `out_proj` PEFT adapts from within.
+    pub attentions: BTreeSet<String>,
 }
 
 pub fn dialect_of(role: &str) -> Dialect {
@@ -102,53 +104,66 @@ fn parse_factor<'a>(parts: &'a [&'a str]) -> Option<Factor<'a>> {
     })
 }
 
-/// The path without the modules that PEFT wraps a layer in, and how many were `base_layer`.
-fn bare<'a>(mut path: &'a [&'a str]) -> (String, usize) {
-    let mut depth = 0;
-    while let [rest @ .., last @ ("base_layer" | "token_adapter")] = path {
-        depth += usize::from(*last == "base_layer");
-        path = rest;
-    }
-    (path.join("."), depth)
+/// The path without the modules that PEFT wraps a layer in, and how many at its end were `base_layer`.
+fn bare(path: &[&str]) -> (String, usize) {
+    let is_wrapping = |part: &&str| ["base_layer", "token_adapter"].contains(part);
+    let wrappings = path.iter().rev().take_while(|part| is_wrapping(part));
+    let depth = wrappings.filter(|part| **part == "base_layer").count();
+    let parts: Vec<_> = path.iter().copied().filter(|part| !is_wrapping(part)).collect();
+    (parts.join("."), depth)
+}
+
+/// The path that a key through `modules_to_save` stands for.
+fn saved_copy(parts: &[&str], adapter_name: Option<&str>) -> Option<String> {
+    let at = parts.iter().position(|part| *part == "modules_to_save")?;
+    let rest = match &parts[at + 1..] {
+        [name, rest @ ..]
+            if !rest.is_empty() && (*name == "default" || Some(*name) == adapter_name) =>
+        {
+            rest
+        }
+        rest => rest,
+    };
+    Some([&parts[..at], rest].concat().join("."))
+}
+
+fn duplicates(one: &Stored, other: &Stored) -> Error {
+    let (one, other) = ((&one.name).min(&other.name), (&one.name).max(&other.name));
+    error!(InvalidAdapter, "{one} and {other} are duplicates of one tensor; remove one of them")
+        .about(one)
 }
 
 pub fn sort(tensors: &[Arc<Stored>]) -> Result<Sorted> {
     let keys: Vec<_> = tensors.iter().map(|tensor| (tensor, unwrap(&tensor.name))).collect();
     let factors = || keys.iter().filter_map(|(_, parts)| parse_factor(parts));
     let adapter_names: BTreeSet<_> = factors().filter_map(|factor| factor.adapter_name).collect();
-    if adapter_names.len() > 1 {
-        let names = Vec::from_iter(adapter_names).join(", ");
-        return Err(error!(
-            InvalidAdapter,
-            "the file holds several adapters ({names}); save each by itself with save_pretrained"
-        ));
-    }
-    let with_mlx_factors: BTreeSet<_> = factors()
+    ensure!(
+        adapter_names.len() < 2,
+        InvalidAdapter,
+        "the file holds several adapters ({}); save each by itself with save_pretrained",
+        Vec::from_iter(adapter_names).join(", ")
+    );
+    let with_lora: BTreeSet<_> = factors()
         .filter(|factor| factor.role.starts_with("lora_"))
         .map(|factor| factor.module)
         .collect();
 
     let mut problems = Problems::default();
     let mut sorted = Sorted::default();
-    let mut copies = Vec::new();
+    let mut copies = BTreeMap::new();
     for (tensor, parts) in &keys {
         let factor = parse_factor(parts)
-            .filter(|factor| factor.role != "m" || with_mlx_factors.contains(factor.module));
+            .filter(|factor| factor.role != "m" || with_lora.contains(factor.module));
         let earlier = if parts.iter().any(|part| UNUSED.contains(part)) {
             None
-        } else if let Some(at) = parts.iter().position(|part| *part == "modules_to_save") {
-            let rest = &parts[at + 1..];
-            let is_named =
-                rest.len() > 1 && (rest[0] == "default" || adapter_names.contains(rest[0]));
-            copies
-                .push((tensor, [&parts[..at], &rest[usize::from(is_named)..]].concat().join(".")));
-            None
+        } else if let Some(path) = saved_copy(parts, adapter_names.first().copied()) {
+            copies.insert(path, Arc::clone(tensor))
         } else if let Some(factor) = factor {
-            sorted
-                .groups
-                .entry(bare(factor.module))
-                .or_default()
-                .insert(factor.role, Arc::clone(tensor))
+            if let [outer @ .., "base_layer", "out_proj"] = factor.module {
+                sorted.attentions.insert(bare(outer).0);
+            }
+            let group = sorted.groups.entry(bare(factor.module)).or_default();
+            group.insert(factor.role, Arc::clone(tensor))
         } else if parts.iter().any(|part| part.starts_with("lora_") || part.starts_with("lora-")) {
             let key = &tensor.name;
             let error = error!(
@@ -161,30 +176,16 @@ pub fn sort(tensors: &[Arc<Stored>]) -> Result<Sorted> {
             let (parameter, module) = parts.split_last().unwrap_or((&"", &[]));
             let (module, depth) = bare(module);
             let whole = Whole { tensor: Arc::clone(tensor), is_under_adapter: depth > 0 };
-            sorted
-                .whole
-                .insert(names::join(&module, parameter), whole)
-                .map(|earlier| earlier.tensor)
+            let earlier = sorted.whole.insert(names::join(&module, parameter), whole);
+            earlier.map(|earlier| earlier.tensor)
         };
         if let Some(earlier) = earlier {
-            let mut both = [&earlier.name, &tensor.name];
-            both.sort();
-            let [one, other] = both;
-            problems.push(
-                error!(
-                    InvalidAdapter,
-                    "{one} and {other} are duplicates of one tensor; remove one of them"
-                )
-                .about(one),
-            );
+            problems.push(duplicates(&earlier, tensor));
         }
     }
     // PEFT saves these beside the plain key; a raw state dict has them alone.
-    for (tensor, path) in copies {
-        sorted
-            .whole
-            .entry(path)
-            .or_insert_with(|| Whole { tensor: Arc::clone(tensor), is_under_adapter: false });
+    for (path, tensor) in copies {
+        sorted.whole.entry(path).or_insert(Whole { tensor, is_under_adapter: false });
     }
     problems.finish().map(|()| sorted)
 }

@@ -134,11 +134,28 @@ impl Matrix {
         })
     }
 
-    /// Whether every value of the tensor is zero. One that is not shows it almost at once.
     pub fn is_zero(&self) -> bool {
-        pieces(&self.tensor)
-            .all(|piece| piece.is_ok_and(|values| values.iter().all(|value| *value == 0.0)))
+        self.is_all(0.0)
     }
+
+    /// Whether every value of the tensor is this one. If not, that shows almost at once.
+    pub fn is_all(&self, wanted: f32) -> bool {
+        pieces(&self.tensor)
+            .all(|piece| piece.is_ok_and(|values| values.iter().all(|value| *value == wanted)))
+    }
+}
+
+/// Whether two tensors are of real types and hold the same values.
+pub fn are_equal(one: &Stored, other: &Stored) -> Result<bool> {
+    if one.shape != other.shape || !one.dtype.is_real() || !other.dtype.is_real() {
+        return Ok(false);
+    }
+    for (ours, theirs) in pieces(one).zip(pieces(other)) {
+        if ours? != theirs? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 /// All of a tensor's values, in pieces that start small.

@@ -13,6 +13,7 @@ mod pattern;
 mod peft;
 mod scale;
 pub(crate) mod settings;
+mod site;
 pub(crate) mod update;
 
 use std::path::Path;

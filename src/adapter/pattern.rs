@@ -80,6 +80,50 @@ impl Modules {
             Self::Whole(pattern) => pattern.matches(path),
         }
     }
+
+    /// The same, but an entry of a list may begin in the middle of a name.
+    pub fn matches_loosely(&self, path: &str) -> Result<bool> {
+        match self {
+            Self::List(entries) => Ok(entries.iter().any(|entry| path.ends_with(entry.as_str()))),
+            Self::Whole(pattern) => pattern.matches(path),
+        }
+    }
+}
+
+/// A pattern for the whole path, or for what follows one of its dots.
+#[derive(Debug)]
+pub enum Ending {
+    /// No special character but the dot. Some methods save one of these for each module, too many
+    /// to compile.
+    Plain(&'static str, String),
+    Regular(Pattern),
+}
+
+impl Ending {
+    pub fn new(field: &'static str, text: &str) -> Result<Self> {
+        if text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.".contains(&byte)) {
+            return Ok(Self::Plain(field, text.into()));
+        }
+        Pattern::new(field, r"^(?:.*\.)?", text, "$").map(Self::Regular)
+    }
+
+    fn field(&self) -> &'static str {
+        match self {
+            Self::Plain(field, _) | Self::Regular(Pattern { field, .. }) => field,
+        }
+    }
+
+    fn matches(&self, path: &str) -> Result<bool> {
+        match self {
+            Self::Plain(_, text) => {
+                let mut rest = path.chars().rev();
+                let fits =
+                    |wanted| rest.next().is_some_and(|found| wanted == '.' || wanted == found);
+                Ok(text.chars().rev().all(fits) && rest.next().is_none_or(|before| before == '.'))
+            }
+            Self::Regular(pattern) => pattern.matches(path),
+        }
+    }
 }
 
 /// The path, and what follows each of its dots.
@@ -100,7 +144,7 @@ pub fn strings(field: &str, value: &Value) -> Result<Vec<String>> {
 #[derive(Debug)]
 pub struct PerModule<T> {
     pub default: Option<T>,
-    pub overrides: Vec<(Pattern, T)>,
+    pub overrides: Vec<(Ending, T)>,
 }
 
 impl<T> Default for PerModule<T> {
@@ -114,7 +158,7 @@ impl<T: Copy> PerModule<T> {
     pub fn get(&self, path: &str) -> Result<Option<(T, Option<&'static str>)>> {
         for (pattern, value) in &self.overrides {
             if pattern.matches(path)? {
-                return Ok(Some((*value, Some(pattern.field))));
+                return Ok(Some((*value, Some(pattern.field()))));
             }
         }
         Ok(self.default.map(|value| (value, None)))

@@ -1,10 +1,11 @@
 //! PEFT's `adapter_config.json`.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::pattern::{self, Modules, Pattern, PerModule};
+use super::pattern::{self, Ending, Modules, Pattern, PerModule};
 use super::settings::{self, Fields, Hints, Selection, Settings};
 use super::{Dialect, Method};
 use crate::error::{Result, error};
@@ -73,9 +74,16 @@ pub fn parse(fields: &mut Fields) -> Result<Settings> {
     let alpha =
         |value: &Value| json::number(value).filter(|alpha| settings::finite("", *alpha).is_ok());
     let task_type = fields.text("task_type");
+    let targets = fields.take("target_modules");
+    let names_all_linear = targets.as_ref().is_some_and(|targets| targets == "all-linear");
     let is_task = |names: &[&str]| task_type.as_deref().is_some_and(|task| names.contains(&task));
 
-    let settings = Settings {
+    let version_text = fields.text("peft_version").unwrap_or_default();
+    let (peft_version, is_development_build) =
+        (version(&version_text), version_text.contains("dev"));
+    let first_without_doubling = if is_development_build { [0, 21, 1] } else { [0, 22, 0] };
+
+    let mut settings = Settings {
         dialect: Some(Dialect::Peft),
         method: Some(method),
         rank: PerModule {
@@ -90,7 +98,8 @@ pub fn parse(fields: &mut Fields) -> Result<Settings> {
         alpha_field,
         is_rank_stabilised: fields.flag("use_rslora"),
         has_lora_bias: Some(fields.flag("lora_bias")),
-        selection: selection(fields),
+        doubles_attention_output: peft_version < Some(first_without_doubling),
+        selection: selection(fields, targets.filter(|_| !names_all_linear)),
         modules_to_save: fields.parse("modules_to_save", pattern::strings).unwrap_or_default(),
         saves_biases: fields.text("bias").is_some_and(|bias| bias != "none"),
         target_parameters: fields.parse("target_parameters", pattern::strings).unwrap_or_default(),
@@ -100,7 +109,8 @@ pub fn parse(fields: &mut Fields) -> Result<Settings> {
             .unwrap_or_default(),
         hints: Hints {
             fan_in_fan_out: fields.flag("fan_in_fan_out"),
-            peft_version: fields.text("peft_version").and_then(|text| version(&text)),
+            peft_version,
+            is_development_build,
             is_for_other_task: is_task(&[
                 "SEQ_CLS",
                 "TOKEN_CLS",
@@ -113,6 +123,10 @@ pub fn parse(fields: &mut Fields) -> Result<Settings> {
         },
         ..Settings::default()
     };
+    // Beside parameters, an empty list of modules means none, and not the model's usual ones.
+    if !settings.target_parameters.is_empty() && !names_all_linear {
+        settings.selection.targets.get_or_insert_with(|| Modules::List(BTreeSet::new()));
+    }
     for name in IRRELEVANT {
         fields.take(name);
     }
@@ -178,8 +192,7 @@ fn refuse_unfusable(fields: &mut Fields) {
     }
 }
 
-fn selection(fields: &mut Fields) -> Selection {
-    let targets = fields.take("target_modules").filter(|targets| targets != "all-linear");
+fn selection(fields: &mut Fields, targets: Option<Value>) -> Selection {
     let numbers = |value: &Value| {
         value
             .as_array()
@@ -211,15 +224,14 @@ fn overrides<T>(
     fields: &mut Fields,
     field: &'static str,
     read: impl Fn(&Value) -> Option<T>,
-) -> Vec<(Pattern, T)> {
+) -> Vec<(Ending, T)> {
     let entries = |value: &Value| -> Option<Vec<_>> {
         value.as_object()?.iter().map(|(key, value)| Some((key.clone(), read(value)?))).collect()
     };
     let entries =
         fields.read(field, "a map from patterns to finite numbers", entries).unwrap_or_default();
-    let compile = |(key, value): (String, T)| {
-        Some((fields.problems.keep(Pattern::new(field, r"^(?:.*\.)?", &key, "$"))?, value))
-    };
+    let compile =
+        |(key, value): (String, T)| Some((fields.problems.keep(Ending::new(field, &key))?, value));
     entries.into_iter().filter_map(compile).collect()
 }
 

@@ -4,6 +4,7 @@ use super::ScaleSource;
 use super::settings::{FILE, Settings, finite};
 use crate::error::{Result, ensure, error};
 use crate::format::header::Metadata;
+use crate::limits;
 
 pub struct Scaling<'a> {
     settings: &'a Settings,
@@ -60,6 +61,12 @@ impl<'a> Scaling<'a> {
     /// The scale of factors of this rank, which must be the rank that the config states.
     pub fn scale(&self, path: &str, rank: usize) -> Result<f64> {
         let settings = self.settings;
+        ensure!(
+            rank <= limits::RANK,
+            Limit,
+            "{path} has rank {rank}, past the limit of {}",
+            limits::RANK
+        );
         if let Some((stated, field)) =
             settings.rank.get(path)?.filter(|(stated, _)| *stated != rank)
         {

@@ -27,6 +27,8 @@ pub struct Settings {
     pub scale: Option<f64>,
     pub is_rank_stabilised: bool,
     pub has_lora_bias: Option<bool>,
+    /// PEFT before 0.22 added the update of a `MultiheadAttention`'s `out_proj` twice.
+    pub doubles_attention_output: bool,
     pub selection: Selection,
     pub modules_to_save: Vec<String>,
     pub saves_biases: bool,
@@ -43,6 +45,8 @@ pub struct Settings {
 pub struct Hints {
     pub fan_in_fan_out: bool,
     pub peft_version: Option<[usize; 3]>,
+    /// Whether that version was still being made, so that it may act like the one before.
+    pub is_development_build: bool,
     /// Whether the adapted model had another head than the one that predicts tokens, or none.
     pub is_for_other_task: bool,
     /// How many layers mlx-lm adapts, counted from the last.
@@ -110,8 +114,10 @@ impl Settings {
                 None => object.shift_remove(name),
             };
         }
-        let is_mlx = !object.contains_key("peft_type")
-            && mlx_lm::MARKS.iter().any(|field| object.contains_key(*field));
+        let has = |field: &str| object.contains_key(field);
+        // mlx-lm's reader passes over unknown fields, so it must not get a config with PEFT's alpha.
+        let is_peft = has("peft_type") || (has("lora_alpha") && !has("lora_parameters"));
+        let is_mlx = !is_peft && mlx_lm::MARKS.into_iter().any(has);
         let mut fields = Fields::new(object, "");
         let settings = if is_mlx { mlx_lm::parse(&mut fields) } else { peft::parse(&mut fields)? };
         fields.problems.finish().map(|()| settings)

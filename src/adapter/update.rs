@@ -160,14 +160,15 @@ impl Update {
         }
     }
 
-    /// Whether a factor is all zeros, as one is before training.
+    /// Whether a factor is all zeros, or the gains are all ones, as they are before training.
     pub fn is_untrained(&self) -> bool {
         let factors = match self {
             Self::LowRank(pair) | Self::Dora { pair, .. } => vec![&pair.b, &pair.a],
             Self::Hadamard(one, two) => vec![&two.a, &two.b, &one.a, &one.b],
             Self::Kronecker(outer, inner, _) => [outer.matrices(), inner.matrices()].concat(),
             Self::Add(values) => vec![values],
-            Self::Gain { .. } | Self::Replace(_) | Self::Rows { .. } => vec![],
+            Self::Gain { values, .. } => return values.is_all(1.0),
+            Self::Replace(_) | Self::Rows { .. } => vec![],
         };
         factors.into_iter().any(Matrix::is_zero)
     }

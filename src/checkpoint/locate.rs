@@ -98,8 +98,9 @@ fn series(files: &[String]) -> Option<BTreeSet<String>> {
 /// Why these files are not a checkpoint that can be read.
 fn explain(path: &Path, files: &[String]) -> crate::Error {
     let path = path.display();
-    let find =
-        |endings: &[&str]| files.iter().find(|file| endings.iter().any(|end| file.ends_with(end)));
+    let find = |endings: &[&str]| {
+        endings.iter().find_map(|end| files.iter().find(|file| file.ends_with(end)))
+    };
     if files.iter().any(|file| is_adapter(file)) {
         error!(
             InvalidCheckpoint,
@@ -115,7 +116,8 @@ fn explain(path: &Path, files: &[String]) -> crate::Error {
             Unsupported,
             "{path}: {file} is GGUF, and only safetensors checkpoints are read; fuse into the model that it was converted from, and convert the result"
         )
-    } else if let Some(file) = find(&["model.bin", "model.bin.index.json", ".pth", ".pt", ".ckpt"])
+    } else if let Some(file) =
+        find(&["model.bin", ".bin.index.json", ".pth", ".pt", ".ckpt", ".bin"])
     {
         error!(
             Unsupported,

@@ -11,7 +11,8 @@ use walkdir::WalkDir;
 use super::side::{Content, SideFiles};
 use crate::adapter::{Member, settings};
 use crate::error::{ErrorKind, IoContext, Result, ensure};
-use crate::format::json;
+use crate::format::input::Input;
+use crate::format::json::{self, Object};
 
 const CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE_FIELD: &str = "chat_template";
@@ -19,8 +20,10 @@ const TEMPLATE_FIELD: &str = "chat_template";
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Vocabulary,
-    /// Means something only together with the vocabulary or the config.
-    Companion,
+    /// Means something only together with the vocabulary.
+    AddedTokens,
+    /// Overrides the config.
+    SpecialTokens,
     Config,
     Template,
 }
@@ -35,7 +38,8 @@ fn role(relative: &Path) -> Option<Role> {
         | "spiece.model"
         | "sentencepiece.bpe.model"
         | "tekken.json" => Role::Vocabulary,
-        "special_tokens_map.json" | "added_tokens.json" => Role::Companion,
+        "added_tokens.json" => Role::AddedTokens,
+        "special_tokens_map.json" => Role::SpecialTokens,
         CONFIG => Role::Config,
         "chat_template.jinja" | "chat_template.json" | "additional_chat_templates" => {
             Role::Template
@@ -62,7 +66,8 @@ fn gather(members: &[Member]) -> Result<BTreeMap<PathBuf, PathBuf>> {
         for entry in walk {
             let path = entry.or_cannot("list", folder)?.into_path();
             if !path.is_dir() {
-                crate::format::input::Input::at(&path)?;
+                // Refuses a broken link or a pipe before anything reads it.
+                Input::at(&path)?;
                 let first = files.entry(relative(&path)).or_insert_with(|| path.clone());
                 ensure!(
                     *first == path || is_same(first, &path)?,
@@ -77,72 +82,66 @@ fn gather(members: &[Member]) -> Result<BTreeMap<PathBuf, PathBuf>> {
     Ok(files)
 }
 
+/// The base's file of this name.
+fn base_file<'a>(side: &'a SideFiles, relative: &Path) -> Option<&'a PathBuf> {
+    match side.files.get(relative)? {
+        Content::Copy(path) => Some(path),
+        Content::Text(_) => None,
+    }
+}
+
+fn template_field(config: &Object) -> Option<&Value> {
+    config.get(TEMPLATE_FIELD).filter(|field| !field.is_null())
+}
+
 /// Puts the adapters' files in the place of the base's, and names those that make a difference.
 pub fn adopt(members: &[Member], side: &mut SideFiles) -> Result<Vec<PathBuf>> {
     let files = gather(members)?;
-    let base_path = |side: &SideFiles, relative: &Path| match side.files.get(relative) {
-        Some(Content::Copy(path)) => Some(path.clone()),
-        _ => None,
-    };
     let mut differing = Vec::new();
     for (relative, path) in &files {
-        if !base_path(side, relative).map_or(Ok(false), |base| is_same(&base, path))? {
+        if !base_file(side, relative).map_or(Ok(false), |base| is_same(base, path))? {
             differing.push(relative.clone());
         }
     }
     let read =
         |path: Option<&PathBuf>, kind| path.map(|path| json::read_object(path, kind)).transpose();
     let own_config = read(files.get(Path::new(CONFIG)), ErrorKind::InvalidAdapter)?;
-    let has_template_field = own_config
-        .as_ref()
-        .is_some_and(|config| config.get(TEMPLATE_FIELD).is_some_and(|field| !field.is_null()));
-    let has_template =
-        has_template_field || files.keys().any(|relative| role(relative) == Some(Role::Template));
+    let has_template = own_config.as_ref().and_then(template_field).is_some()
+        || files.keys().any(|relative| role(relative) == Some(Role::Template));
     if differing.is_empty() && !has_template {
         return Ok(differing);
     }
-    let base_config =
-        read(base_path(side, Path::new(CONFIG)).as_ref(), ErrorKind::InvalidCheckpoint)?;
+    let base_config = read(base_file(side, Path::new(CONFIG)), ErrorKind::InvalidCheckpoint)?;
 
-    let differs = |wanted: Role| differing.iter().any(|relative| role(relative) == Some(wanted));
+    let differs = |wanted| differing.iter().any(|relative| role(relative) == Some(wanted));
     let is_stale = |relative: &Path| match role(relative) {
-        Some(Role::Vocabulary) => differs(Role::Vocabulary),
-        Some(Role::Companion) if relative.ends_with("added_tokens.json") => {
-            differs(Role::Vocabulary)
-        }
-        Some(Role::Companion) => differs(Role::Config),
+        Some(Role::Vocabulary | Role::AddedTokens) => differs(Role::Vocabulary),
+        Some(Role::SpecialTokens) => differs(Role::Config),
         Some(Role::Template) => has_template,
-        _ => false,
+        Some(Role::Config) | None => false,
     };
-    let stale: Vec<_> = side
-        .files
-        .keys()
-        .filter(|relative| is_stale(relative) && !files.contains_key(*relative))
-        .cloned()
-        .collect();
-    for relative in stale {
-        side.files.remove(&relative);
-        side.left_out.insert(relative);
-    }
+    let stale =
+        side.files.keys().filter(|relative| is_stale(relative) && !files.contains_key(*relative));
+    side.left_out.extend(stale.cloned());
+    side.files.retain(|relative, _| !is_stale(relative));
     side.files.extend(files.into_iter().map(|(relative, path)| (relative, Content::Copy(path))));
+    if let Some(config) = base_config.and_then(|base| edit_config(base, own_config, has_template)) {
+        side.files.insert(CONFIG.into(), Content::Text(json::to_text(&config)));
+    }
+    Ok(differing)
+}
 
-    let base_template = base_config
-        .as_ref()
-        .and_then(|config| config.get(TEMPLATE_FIELD))
-        .filter(|field| !field.is_null())
-        .cloned();
-    let edited = match (own_config, base_config, base_template) {
+/// The result's tokenizer config, if a template in the base's keeps it from being a plain copy.
+fn edit_config(mut base: Object, own: Option<Object>, has_template: bool) -> Option<Object> {
+    let template = base.shift_remove(TEMPLATE_FIELD).filter(|field| !field.is_null())?;
+    match own {
         // The base's field would shadow the adapter's file for tools that read only the field.
-        (None, Some(mut config), Some(_)) if has_template => {
-            config.shift_remove(TEMPLATE_FIELD).map(|_: Value| config)
-        }
-        // The adapter has no template, so the base's must not go with the base's config.
-        (Some(mut config), _, Some(template)) if !has_template => {
-            config.insert(TEMPLATE_FIELD.into(), template);
-            Some(config)
+        None if has_template => Some(base),
+        // The adapter has no template, so the base's must not be lost with the base's config.
+        Some(mut own) if !has_template => {
+            own.insert(TEMPLATE_FIELD.into(), template);
+            Some(own)
         }
         _ => None,
-    };
-    side.files.extend(edited.map(|config| (CONFIG.into(), Content::Text(json::to_text(&config)))));
-    Ok(differing)
+    }
 }

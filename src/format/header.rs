@@ -99,7 +99,15 @@ pub fn read(input: &Arc<Input>, kind: ErrorKind) -> Result<Header> {
         );
         let dtype = DType::from_safetensors(dtype)
             .ok_or_else(|| damaged(&format_args!("{name} has the unknown type {dtype}")))?;
-        let bytes = dtype.bytes_for(&shape);
+        // An axis of length zero hides the others from the count of bytes, but not from later products.
+        let solid: Vec<_> = shape.iter().map(|length| (*length).max(1)).collect();
+        let bytes = dtype.bytes_for(&shape).filter(|bytes| {
+            *bytes > 0
+                || solid
+                    .iter()
+                    .try_fold(64_usize, |bits, length| bits.checked_mul(*length))
+                    .is_some()
+        });
         if begin != position || bytes.is_none() || bytes != end.checked_sub(begin) {
             return Err(damaged(&format_args!("the bytes given to {name} do not fit it")));
         }

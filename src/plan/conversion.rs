@@ -29,6 +29,7 @@ impl<'a> Conversion<'a> {
         if self.is_converted == (adapter.dialect == Dialect::MlxLm) {
             return Ok(());
         }
+        self.catalog.config.fields()?;
         let Some(how) = self.difference(target, key) else { return Ok(()) };
         let remedy = if self.is_converted {
             "fuse into the original model, and convert the result"

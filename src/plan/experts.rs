@@ -5,7 +5,8 @@ use super::resolve::Resolver;
 use crate::adapter::contents::Contents;
 use crate::adapter::update::{Change, Experts, Pair, Spread, Target, Update};
 use crate::error::{Result, bail, ensure};
-use crate::{Catalog, names};
+use crate::format::header::Stored;
+use crate::{Catalog, Dialect, names};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Projection {
@@ -96,11 +97,37 @@ impl Block<'_> {
         })
     }
 
+    /// GPT-OSS interleaves its gate and up outputs. Its experts are also the ones that have biases.
+    fn is_gpt_oss(&self) -> bool {
+        let has = |name| self.catalog.has(&format!("{}.experts.{name}", self.path));
+        has("gate_up_proj_bias")
+            || has("gate_proj.bias")
+            || self.catalog.config.is_type(|name| name == "gpt_oss")
+    }
+
+    /// The keys of a projection's separate experts, which must be as many as the adapter's.
+    fn separate(
+        &self,
+        experts: &str,
+        name: &str,
+        needed: usize,
+        is_exact: bool,
+    ) -> Result<impl Fn(usize) -> String> {
+        let key = move |expert| format!("{experts}.{expert}.{name}.weight");
+        let has = |expert| self.catalog.has(&key(expert));
+        ensure!(
+            has(needed - 1) && !(is_exact && has(needed)),
+            Mismatch,
+            "it is for {needed} experts, and the base has {}, as {experts}.N.{name}; use the base that the adapter was trained on",
+            (0..).take_while(|expert| has(*expert)).count()
+        );
+        Ok(key)
+    }
+
     /// Where the gate's or the up projection's outputs lie among the `total` fused ones.
     fn spread(&self, projection: Projection, total: usize) -> Spread {
         let second = usize::from(projection == Projection::Up);
-        let has_fused_bias = self.catalog.has(&format!("{}.experts.gate_up_proj_bias", self.path));
-        if has_fused_bias || self.catalog.config.is_type(|name| name == "gpt_oss") {
+        if self.is_gpt_oss() {
             Spread { first: second, step: 2, total }
         } else {
             Spread { first: second * total / 2, step: 1, total }
@@ -127,14 +154,8 @@ impl Block<'_> {
                 Ok(Some(pairs.into_iter().map(share).collect()))
             }
             Some(Home::Separate(experts, name)) => {
-                let key = |expert| format!("{experts}.{expert}.{name}.weight");
-                let found = (0..).take_while(|expert| self.catalog.has(&key(*expert))).count();
-                let needed = count.unwrap_or(found.max(pairs[0].0 + 1));
-                ensure!(
-                    needed == found,
-                    Mismatch,
-                    "the adapter has {needed} experts and the base has {found}, as {experts}.N.{name}; use the base that it was trained on"
-                );
+                let needed = count.unwrap_or(pairs[0].0.saturating_add(1));
+                let key = self.separate(&experts, name, needed, count.is_some())?;
                 Ok(Some(
                     pairs
                         .into_iter()
@@ -238,16 +259,46 @@ impl<'a> Placer<'a> {
     /// The shares of a target that is a stack of factors, or of one expert's LoRA that has no weight
     /// of its own in the base. `None` if the base has no such experts.
     pub fn place(&self, target: &Target) -> Result<Option<Vec<Share>>> {
-        let found = self.recognise(target)?;
-        match (&target.change, found) {
+        self.shares(target).map_err(|error| error.within(target.path()))
+    }
+
+    /// A whole stack of mlx-lm's, cut into the base's separate experts.
+    pub fn unstack(
+        &self,
+        target: &Target,
+        stack: &Stored,
+    ) -> Result<Option<Vec<(String, Stored)>>> {
+        let found = self.recognise(target)?.filter(|_| self.adapter.dialect == Dialect::MlxLm);
+        let (Some((block, projection, None)), [count, matrix @ ..]) = (found, &stack.shape[..])
+        else {
+            return Ok(None);
+        };
+        let (Some(Home::Separate(experts, name)), [_, _]) = (block.home(projection), matrix) else {
+            return Ok(None);
+        };
+        let key = block
+            .separate(&experts, name, *count, true)
+            .map_err(|error| error.within(target.path()))?;
+        let bytes = stack.part().bytes() / *count as u64;
+        let slice = |expert| Stored {
+            name: stack.name.clone(),
+            dtype: stack.dtype,
+            shape: matrix.into(),
+            input: stack.input.clone(),
+            offset: stack.offset + expert as u64 * bytes,
+        };
+        Ok(Some((0..*count).map(|expert| (key(expert), slice(expert))).collect()))
+    }
+
+    fn shares(&self, target: &Target) -> Result<Option<Vec<Share>>> {
+        match (&target.change, self.recognise(target)?) {
             (Change::Update(Update::LowRank(pair), _), Some((block, projection, Some(expert)))) => {
                 block.place(projection, vec![(expert, pair.clone())], None)
             }
             (Change::Experts(experts), Some((block, projection, None)))
                 if block.home(Projection::Down).is_some() =>
             {
-                let is_flipped =
-                    experts.is_interleaved && self.is_flipped(target, &block, projection)?;
+                let is_flipped = experts.is_interleaved && self.is_flipped(&block, projection)?;
                 let natural =
                     |pair: Pair| if is_flipped { Pair::new(pair.a.t(), pair.b.t()) } else { pair };
                 let pairs = (0..experts.count)
@@ -273,21 +324,29 @@ impl<'a> Placer<'a> {
     }
 
     /// PEFT changed the orientation of these factors in 0.19.1. Shapes show it unless all are square.
-    fn is_flipped(&self, target: &Target, block: &Block, projection: Projection) -> Result<bool> {
+    fn is_flipped(&self, block: &Block, projection: Projection) -> Result<bool> {
         let is_square = block.shape(projection).is_some_and(|[out, input]| out == input);
         if self.are_flipped.is_some() || !is_square {
             return Ok(self.are_flipped.unwrap_or(false));
         }
-        match self.adapter.hints.peft_version {
-            // Llama 4 holds its experts `[in, out]` and, unlike the others that do, does not tell PEFT.
-            Some(version) if version >= [0, 19, 1] => {
-                Ok(self.catalog.config.is_type(|name| name.starts_with("llama4")))
+        const CHANGE: [usize; 3] = [0, 19, 1];
+        let hints = &self.adapter.hints;
+        // Llama 4 holds its experts `[in, out]` and, unlike the others that do, does not tell PEFT.
+        let is_llama4 = self.catalog.config.is_type(|name| name.starts_with("llama4"));
+        let is_in_out = is_llama4 || block.is_gpt_oss();
+        let is_out_in =
+            !is_in_out && matches!(block.home(Projection::Down), Some(Home::Separate(..)));
+        match (hints.peft_version, hints.is_development_build) {
+            (Some(version), is_early) if version > CHANGE || (version == CHANGE && !is_early) => {
+                Ok(is_llama4)
             }
-            Some(_) if matches!(block.home(Projection::Down), Some(Home::Separate(..))) => Ok(true),
+            (Some(version), _) if version < CHANGE && is_out_in => Ok(true),
+            // Up to 0.18 the product was the transpose of the parameter. 0.19.0 had it otherwise
+            // for some classes, depending on the version of transformers, which no file records.
+            (version, false) if version < Some([0, 19, 0]) && is_in_out => Ok(false),
             _ => bail!(
                 Layout,
-                "the experts of {} are square and PEFT before 0.19.1 saved the adapter, so nothing shows which way round its factors go; merge it with the PEFT that trained it",
-                target.path()
+                "these experts are square and PEFT before 0.19.1 saved the adapter, so nothing shows which way round its factors go; merge it with the PEFT that trained it"
             ),
         }
     }

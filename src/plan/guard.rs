@@ -1,14 +1,16 @@
 //! Makes the step for one weight, with every check that shapes and types allow.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
 use super::place::{Effect, Placed};
 use super::quantization::{Request, describe};
 use super::step::{Edit, Source, Step};
 use crate::adapter::Member;
-use crate::adapter::matrix::Matrix;
+use crate::adapter::matrix::{self, Matrix};
 use crate::adapter::update::{Axis, Frame, Update};
 use crate::error::{Result, bail, ensure};
+use crate::format::header::Stored;
 use crate::storage::Storage;
 use crate::{Catalog, DType, limits, names};
 
@@ -40,94 +42,117 @@ pub fn carry(name: &str, dtype: DType, shape: &[usize], to: Storage) -> Step {
     }
 }
 
+/// A whole tensor of an adapter, in the place of a weight.
+#[derive(Clone, Copy)]
+struct Replacement<'a> {
+    adapter: usize,
+    tensor: &'a Arc<Stored>,
+    is_frozen: bool,
+    strength: f64,
+}
+
 impl Guard<'_> {
     /// The step that makes `key` from the base's `origin`, if the base has that, and these effects.
     pub fn step(&mut self, key: &str, origin: &str, placed: &[Placed]) -> Result<Step> {
-        let base = self.catalog.has(origin).then(|| describe(self.catalog, origin)).transpose()?;
-        let mut saved = placed.iter().filter_map(|placed| match &placed.effect {
-            Effect::Saved { tensor, .. } => Some((placed.adapter, tensor)),
-            Effect::Update { .. } => None,
-        });
-        let (saved, second) = (saved.next(), saved.next());
-        if let Some((one, other)) = saved.zip(second) {
-            let [one, other] =
-                [one.0, other.0].map(|adapter| self.members[adapter].contents.label());
-            bail!(
-                Mismatch,
-                "both {one} and {other} replace {key}, and there is no sound way to combine two replacements; fuse only one of them"
-            );
-        }
-
-        let (stored_as, mut shape) = match (base, saved) {
-            (Some(base), _) => base,
-            (None, Some((_, tensor))) => (
-                Storage::Dense(if tensor.dtype.is_real() {
-                    self.usual_dtype
-                } else {
-                    tensor.dtype
-                }),
-                tensor.shape.clone(),
-            ),
-            (None, None) => bail!(Mismatch, "the base has no tensor {key}"),
-        };
-        let (mut source, mut from, mut blended) = (Source::Base(origin.into()), stored_as, None);
-        if let Some((adapter, tensor)) = saved {
-            let strength = self.members[adapter].weight;
-            let is_same = self.catalog.has(origin) && tensor.shape == shape;
-            let types_fit = tensor.dtype == stored_as.real()
-                || (tensor.dtype.is_real() && stored_as.real().is_real());
-            ensure!(
-                types_fit,
-                Mismatch,
-                "{} is {}, and cannot replace the base's {key}, which is {stored_as}",
-                tensor.name,
-                tensor.dtype
-            );
-            check_resize(key, &shape, &tensor.name, &tensor.shape)?;
-            if strength != 1.0 && is_same && tensor.dtype.is_real() {
-                blended = Some((tensor, strength));
-            } else {
-                if strength != 1.0 && tensor.dtype.is_real() {
-                    self.warnings.push(format!("{key} is new or resized, so it is taken whole and the scale {strength} does not apply to it"));
-                }
-                // Read as f32, which checks the values.
-                from =
-                    Storage::Dense(if tensor.dtype.is_real() { DType::F32 } else { tensor.dtype });
-                (source, shape) = (Source::Saved(tensor.clone()), tensor.shape.clone());
+        let replacement = self.replacement(key, placed)?;
+        let is_in_base = self.catalog.has(origin);
+        let (stored_as, shape) = match replacement {
+            Some(Replacement { tensor, .. }) if !is_in_base => {
+                let dtype = if tensor.dtype.is_real() { self.usual_dtype } else { tensor.dtype };
+                (Storage::Dense(dtype), tensor.shape.clone())
             }
-        }
-
+            _ => describe(self.catalog, origin)?,
+        };
         let to = self
             .request
             .storage(stored_as, !placed.is_empty())
             .map_err(|error| error.within(key))?;
-        let is_flat = placed.iter().any(|placed| {
-            matches!(
-                &placed.effect,
-                Effect::Update { frame: Frame::Convolution(_) | Frame::Flat, .. }
-            )
-        });
-        let cols = if is_flat && shape.len() > 2 && !stored_as.is_quantized() {
-            shape[1..].iter().product()
-        } else {
-            shape.last().copied().unwrap_or(1)
+        let mut step = Step {
+            name: key.into(),
+            cols: row_length(&shape, stored_as, placed),
+            shape,
+            source: Source::Base(origin.into()),
+            from: stored_as,
+            to,
+            edits: Vec::new(),
         };
-        let mut step = Step { name: key.into(), shape, cols, source, from, to, edits: Vec::new() };
-        for placed in placed {
-            step.edits.extend(self.edit(&step, placed)?);
+        if let Some(replacement) = replacement {
+            self.replace(&mut step, replacement, is_in_base, placed)?;
         }
-        if let Some((tensor, strength)) = blended {
-            let update = Update::Replace(Matrix::with_cols(tensor, cols));
-            step.edits.push(Edit {
-                update,
-                transposed: false,
-                scale: 1.0,
-                strength,
-                rows: 0..step.rows(),
-            });
+        for placed in placed {
+            let edit = self.edit(&step, placed)?;
+            step.edits.extend(edit);
         }
         check_together(&step)?;
         Ok(step)
+    }
+
+    /// The one replacement among the effects, if there is one.
+    fn replacement<'p>(&self, key: &str, placed: &'p [Placed]) -> Result<Option<Replacement<'p>>> {
+        let mut all = placed.iter().filter_map(|Placed { adapter, effect, .. }| {
+            let Effect::Saved { tensor, is_frozen } = effect else { return None };
+            let strength = self.members[*adapter].weight;
+            Some(Replacement { adapter: *adapter, tensor, is_frozen: *is_frozen, strength })
+        });
+        let Some(mut kept) = all.next() else { return Ok(None) };
+        for other in all {
+            // PEFT saves the weight under a head's or an embedding's factors unasked. Equal copies
+            // are the one weight that both adapters started from, and only their values can show it.
+            let label =
+                |replacement: Replacement| self.members[replacement.adapter].contents.label();
+            ensure!(
+                kept.is_frozen && other.is_frozen && matrix::are_equal(kept.tensor, other.tensor)?,
+                Mismatch,
+                "both {} and {} replace {key}, and there is no sound way to combine two replacements; fuse only one of them",
+                label(kept),
+                label(other)
+            );
+            kept.strength = kept.strength.max(other.strength);
+        }
+        Ok(Some(kept))
+    }
+
+    /// Makes a saved tensor the step's source, or else an edit of the base's weight.
+    fn replace(
+        &mut self,
+        step: &mut Step,
+        replacement: Replacement,
+        is_in_base: bool,
+        placed: &[Placed],
+    ) -> Result<()> {
+        let Replacement { adapter, tensor, is_frozen, strength } = replacement;
+        let (key, is_real) = (&step.name, tensor.dtype.is_real());
+        ensure!(
+            tensor.dtype == step.from.real() || (is_real && step.from.real().is_real()),
+            Mismatch,
+            "{} is {}, and cannot replace the base's {key}, which is {}",
+            tensor.name,
+            tensor.dtype,
+            step.from
+        );
+        check_resize(key, &step.shape, &tensor.name, &tensor.shape)?;
+
+        // Another adapter's change is measured against the base, and not against this tensor.
+        let is_base_needed = !is_frozen && placed.iter().any(|other| other.adapter != adapter);
+        if is_real
+            && is_in_base
+            && tensor.shape == step.shape
+            && (strength != 1.0 || is_base_needed)
+        {
+            let update = Update::Replace(Matrix::with_cols(tensor, step.cols));
+            let rows = 0..step.rows();
+            step.edits.push(Edit { update, transposed: false, scale: 1.0, strength, rows });
+            return Ok(());
+        }
+        if is_real && strength != 1.0 {
+            self.warnings.push(format!("{key} is new or resized, so it is taken whole and the scale {strength} does not apply to it"));
+        }
+        step.cols = row_length(&tensor.shape, step.from, placed);
+        step.shape.clone_from(&tensor.shape);
+        step.source = Source::Saved(tensor.clone());
+        // Read as f32, which checks the values.
+        step.from = Storage::Dense(if is_real { DType::F32 } else { tensor.dtype });
+        Ok(())
     }
 
     fn edit(&self, step: &Step, placed: &Placed) -> Result<Option<Edit>> {
@@ -144,9 +169,9 @@ impl Guard<'_> {
 
         let (matrix, rows) = match (*expert, shape) {
             (Some((expert, count)), &[found, rows, cols]) => {
-                let needed = count.unwrap_or(found.max(expert + 1));
+                let needed = count.unwrap_or(found.max(expert.saturating_add(1)));
                 ensure!(
-                    needed == found,
+                    needed == found && expert < found,
                     Mismatch,
                     "{path} is for {needed} experts, and the base's {key} has {found}; use the base that the adapter was trained on"
                 );
@@ -217,6 +242,21 @@ impl Guard<'_> {
             strength,
             rows,
         }))
+    }
+}
+
+/// A convolution is worked on with all its axes after the first as one.
+fn row_length(shape: &[usize], storage: Storage, placed: &[Placed]) -> usize {
+    let is_flat = |placed: &Placed| {
+        matches!(placed.effect, Effect::Update { frame: Frame::Convolution(_) | Frame::Flat, .. })
+    };
+    match shape {
+        [_, rest @ ..]
+            if rest.len() > 1 && !storage.is_quantized() && placed.iter().any(is_flat) =>
+        {
+            rest.iter().product()
+        }
+        _ => shape.last().copied().unwrap_or(1),
     }
 }
 

@@ -8,7 +8,7 @@ use std::fmt;
 
 use super::quantization::is_packed;
 use crate::adapter::contents::Contents;
-use crate::error::{Error, Problems, error};
+use crate::error::{Error, Problems, Result, error};
 use crate::{Catalog, Dialect, names};
 
 const SIBLING: &str = "attn.c_attn.weight";
@@ -71,20 +71,25 @@ pub struct Verdict<'a> {
     catalog: &'a Catalog,
     conv1d: Option<&'a str>,
     linear: Option<&'a str>,
+    /// One in an absent shard, if no other is at hand.
+    absent: Option<&'a str>,
     refused: BTreeSet<String>,
 }
 
 impl<'a> Verdict<'a> {
     pub fn of(catalog: &'a Catalog) -> Self {
+        let is_sibling = |name: &&str| names::ends_with(name, SIBLING) && !is_packed(catalog, name);
+        let siblings: Vec<_> = catalog.names().filter(is_sibling).collect();
+        let absent = siblings
+            .first()
+            .copied()
+            .filter(|_| siblings.iter().all(|name| catalog.is_absent(name)));
         let first = |fits: fn(usize, usize) -> bool| {
-            let mut siblings = catalog
-                .names()
-                .filter(|name| names::ends_with(name, SIBLING) && !is_packed(catalog, name));
-            siblings.find(|name| matches!(catalog.shape(name), Some(&[rows, cols]) if rows > 0 && fits(rows, cols)))
+            siblings.iter().copied().find(|name| matches!(catalog.shape(name), Some(&[rows, cols]) if rows > 0 && fits(rows, cols)))
         };
         let (conv1d, linear) =
             (first(|rows, cols| cols == 3 * rows), first(|rows, cols| rows == 3 * cols));
-        Self { catalog, conv1d, linear, refused: BTreeSet::new() }
+        Self { catalog, conv1d, linear, absent, refused: BTreeSet::new() }
     }
 
     pub fn layout(&self) -> Layout {
@@ -97,6 +102,13 @@ impl<'a> Verdict<'a> {
 
     pub fn evidence(&self) -> Option<&'a str> {
         self.conv1d.into_iter().chain(self.linear).min()
+    }
+
+    /// Fails if `key` is a projection at hand, and every weight that would show its layout is absent.
+    pub fn check_evidence(&self, key: &str) -> Result<()> {
+        let is_needed = is_projection(key) && !self.catalog.is_absent(key);
+        let sibling = self.absent.filter(|_| is_needed && !is_packed(self.catalog, key));
+        sibling.map_or(Ok(()), |sibling| self.catalog.describe(sibling).map(drop))
     }
 
     /// Whether a linear layer's update goes into `key` transposed, or `None` if it may not go in.

@@ -38,7 +38,16 @@ pub fn plan(fusion: &Fusion, catalog: &Catalog) -> Result<Plan> {
     let mut problems = Problems::default();
     let (ends, stack) = (Ends::of(catalog), Stack::of(catalog).ok());
     let resolver = Resolver::new(catalog, ends.iter().flat_map(Ends::aliases));
-    let is_elsewhere = |path: &str| is_elsewhere(catalog, &resolver, filter.as_ref(), path);
+    let unseen = unseen_layers(catalog, filter.as_ref());
+    let is_elsewhere = |path: &str| {
+        let key = resolver.respell(path).ok().flatten().unwrap_or_else(|| path.into());
+        if !catalog.is_whole {
+            return filter.as_ref().is_some_and(|filter| filter.is_elsewhere(&key));
+        }
+        // Experts are found by their shapes, which an absent shard does not give.
+        let is_expert = key.contains("experts") || key.contains("switch_mlp");
+        is_expert && layer_of(&key).is_some_and(|layer| unseen.contains(&layer))
+    };
     let verdict = Verdict::of(catalog);
     let (layout, layout_evidence) = (verdict.layout(), verdict.evidence().map(String::from));
     let mut placing = Placing {
@@ -48,20 +57,27 @@ pub fn plan(fusion: &Fusion, catalog: &Catalog) -> Result<Plan> {
         policy: fusion.conv1d,
         stack: stack.as_ref(),
         is_elsewhere: &is_elsewhere,
+        warnings: BTreeSet::new(),
     };
     let mut placements = placing.place(&members, &mut problems);
+    let placing_warnings = placing.warnings;
 
-    let tying = ends
-        .as_ref()
-        .and_then(|ends| problems.keep(ends.settle(catalog, &members, &mut placements)))
-        .unwrap_or_default();
+    let tying = match &ends {
+        Some(ends) => ends.settle(catalog, &members, &mut placements),
+        None => {
+            tying::check_unknown_ends(catalog, &members, &placements).map(|()| Outcome::default())
+        }
+    };
+    let tying = problems.keep(tying).unwrap_or_default();
     // If tying failed, that is the only problem with a head that is not stored.
     for alias in
         ends.iter().flat_map(Ends::aliases).filter(|alias| !catalog.has(alias) && !tying.is_untied)
     {
         placements.remove(alias);
     }
-    let sizes = problems.keep(Sizes::of(catalog, ends.as_ref(), &placements)).unwrap_or_default();
+    let sizes = problems
+        .keep(Sizes::of(catalog, ends.as_ref(), &placements, &tying.copies))
+        .unwrap_or_default();
     if let Some(filter) = filter.as_mut().filter(|_| tying.is_untied && catalog.is_whole) {
         filter.tied_embedding = None;
     }
@@ -84,7 +100,8 @@ pub fn plan(fusion: &Fusion, catalog: &Catalog) -> Result<Plan> {
         fusion.adapters.iter().map(|(adapter, scale)| adapter.info().applied_at(*scale)).collect();
     let mut warnings: Vec<_> =
         adapters.iter().flat_map(|adapter| adapter.warnings().to_vec()).collect();
-    warnings.extend(tying.warnings.iter().chain(&guard.warnings).map(|warning| printable(warning)));
+    let own_warnings = placing_warnings.iter().chain(&tying.warnings).chain(&guard.warnings);
+    warnings.extend(own_warnings.map(|warning| printable(warning)));
     if let Config::Unusable(error) = &catalog.config {
         warnings.push(format!("{error}. The config was not needed, and is left as it is"));
     }
@@ -104,22 +121,22 @@ pub fn plan(fusion: &Fusion, catalog: &Catalog) -> Result<Plan> {
     Ok(Plan { fusion: fusion.clone(), members, base: catalog.clone(), steps, config, report })
 }
 
-/// Whether a target that has no place in the catalog is all the same no fault of the adapter's.
-fn is_elsewhere(
-    catalog: &Catalog,
-    resolver: &Resolver,
-    filter: Option<&Filter>,
-    path: &str,
-) -> bool {
-    let key = resolver.respell(path).ok().flatten().unwrap_or_else(|| path.into());
-    if !catalog.is_whole {
-        return filter.is_some_and(|filter| filter.is_elsewhere(&key));
+fn layer_of(key: &str) -> Option<(&str, usize)> {
+    names::split_at_layer(key).map(|(stack, layer, _)| (stack, layer))
+}
+
+/// The layers with an absent tensor in which an unplaced update cannot go unnoticed, because the
+/// result has nothing of the layer, or fails for lack of that tensor.
+fn unseen_layers<'a>(catalog: &'a Catalog, filter: Option<&Filter>) -> BTreeSet<(&'a str, usize)> {
+    let owns = |key| filter.is_none_or(|filter| filter.owns(key));
+    let absent: Vec<_> = catalog.names().filter(|key| catalog.is_absent(key)).collect();
+    let mut layers: BTreeSet<_> = absent.iter().copied().filter_map(layer_of).collect();
+    for layer in catalog.names().filter(|key| !absent.is_empty() && owns(*key)).filter_map(layer_of)
+    {
+        layers.remove(&layer);
     }
-    // Experts are found by their shapes, which an absent shard does not give.
-    let layer = names::split_at_layer(&key).map(|(stack, layer, _)| format!("{stack}.{layer}"));
-    let is_expert = key.contains("experts") || key.contains("switch_mlp");
-    is_expert
-        && layer.is_some_and(|layer| catalog.names_in(&layer).any(|name| catalog.is_absent(name)))
+    layers.extend(absent.into_iter().filter(|key| owns(*key)).filter_map(layer_of));
+    layers
 }
 
 /// A step for every weight of the result, sorted by name.

@@ -7,8 +7,10 @@ use serde_json::Value;
 use super::place::{Effect, Placed, Placements};
 use super::quantization::describe;
 use crate::adapter::Member;
+use crate::adapter::contents::Contents;
 use crate::adapter::update::Update;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
+use crate::format::json;
 use crate::{Catalog, Dialect, names};
 
 pub const FLAG: &str = "tie_word_embeddings";
@@ -105,27 +107,9 @@ impl Ends {
         placements: &mut Placements,
     ) -> Result<Outcome> {
         self.gather_followers(placements)?;
-        let [input, output] = [&self.embedding, &self.head]
-            .map(|key| placements.get(key).cloned().unwrap_or_default());
         let mut outcome = Outcome::default();
-        if !(input.is_empty() && output.is_empty()) {
-            catalog.config.fields()?;
-            let is_shared =
-                |placed: &Placed, others: &[Placed]| acts_on_both(placed, others, members, catalog);
-            let agree = |placed: &Placed, others: &[Placed]| {
-                is_shared(placed, others) || members[placed.adapter].contents.ends_agree
-            };
-            let ends_agree = input.iter().all(|placed| agree(placed, &output))
-                && output.iter().all(|placed| agree(placed, &input));
-            outcome.is_untied = self.is_tied != Some(false) && !ends_agree;
-            if self.is_tied == Some(true) {
-                for (key, own, others) in
-                    [(&self.embedding, &input, &output), (&self.head, &output, &input)]
-                {
-                    let shared = others.iter().filter(|placed| is_shared(placed, own));
-                    placements.insert(key.clone(), own.iter().chain(shared).cloned().collect());
-                }
-            }
+        if self.is_tied != Some(false) {
+            self.share(catalog, members, placements, &mut outcome)?;
         }
         if outcome.is_untied {
             self.check_can_untie(catalog, &mut outcome.warnings)?;
@@ -150,6 +134,37 @@ impl Ends {
         Ok(outcome)
     }
 
+    /// Copies to each end what reaches it through the other, and sees whether they then agree.
+    fn share(
+        &self,
+        catalog: &Catalog,
+        members: &[Member],
+        placements: &mut Placements,
+        outcome: &mut Outcome,
+    ) -> Result<()> {
+        let ends = [&self.embedding, &self.head];
+        let [input, output] = ends.map(|key| placements.get(key).cloned().unwrap_or_default());
+        for (own, other_key, others) in
+            [(&input, &self.head, &output), (&output, &self.embedding, &input)]
+        {
+            for placed in own {
+                catalog.config.fields()?;
+                let adapter = &members[placed.adapter].contents;
+                if !acts_on_both(placed, others, adapter, catalog) {
+                    outcome.is_untied |= !adapter.ends_agree;
+                } else if self.is_tied == Some(true) {
+                    placements.entry(other_key.clone()).or_default().push(placed.clone());
+                } else if !is_frozen(placed) {
+                    outcome.warnings.push(format!(
+                        "the config does not say whether {} is tied to {}, so only the embedding is changed; if it is tied, set {FLAG} to true in the base's config",
+                        self.head, self.embedding
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// Moves what an adapter says of a follower to its leader.
     fn gather_followers(&self, placements: &mut Placements) -> Result<()> {
         for (key, leader) in &self.followers {
@@ -160,11 +175,11 @@ impl Ends {
                 .chain(&*leading)
                 .find(|placed| *leader == self.embedding && !is_frozen(placed))
             {
-                return Err(crate::error::error!(
+                bail!(
                     Unsupported,
                     "the adapter changes {}, but the encoder and the decoder share {leader}, and a checkpoint cannot change it for one of them; run the adapter unmerged",
                     placed.path
-                ));
+                );
             }
             let new: Vec<_> =
                 moved.into_iter().filter(|placed| !has_like(leading, placed)).collect();
@@ -192,26 +207,64 @@ fn is_frozen(placed: &Placed) -> bool {
     matches!(placed.effect, Effect::Saved { is_frozen: true, .. })
 }
 
+fn is_saved(placed: &Placed) -> bool {
+    matches!(placed.effect, Effect::Saved { .. })
+}
+
+fn is_rows(placed: &Placed) -> bool {
+    matches!(placed.effect, Effect::Update { update: Update::Rows { .. }, .. })
+}
+
 /// Whether the same adapter has an effect of the same sort among these.
 fn has_like(others: &[Placed], placed: &Placed) -> bool {
-    let is_saved = |placed: &Placed| matches!(placed.effect, Effect::Saved { .. });
-    others
-        .iter()
-        .any(|other| other.adapter == placed.adapter && is_saved(other) == is_saved(placed))
+    let sort = |placed: &Placed| (placed.adapter, is_saved(placed), is_rows(placed));
+    others.iter().any(|other| sort(other) == sort(placed))
 }
 
 /// Whether an effect on one end of a tied pair reaches the other, whose own effects are `others`.
-fn acts_on_both(placed: &Placed, others: &[Placed], members: &[Member], catalog: &Catalog) -> bool {
-    let adapter = &members[placed.adapter].contents;
-    let is_on_head = names::is_head(names::parent(&placed.path));
-    let is_alone = !others.iter().any(|other| other.adapter == placed.adapter);
-    // mlx-lm computes a tied head with the embedding's module. Without a head, nothing can differ.
-    let has_one_end = adapter.dialect == Dialect::MlxLm
-        || adapter.hints.is_for_other_task
-        || (!has_head(catalog) && catalog.has(&placed.path));
-    let is_shared = is_frozen(placed)
-        || matches!(placed.effect, Effect::Update { update: Update::Rows { .. }, .. });
-    (has_one_end && is_alone && !is_on_head) || (is_shared && !has_like(others, placed))
+fn acts_on_both(placed: &Placed, others: &[Placed], adapter: &Contents, catalog: &Catalog) -> bool {
+    let mut own_others = others.iter().filter(|other| other.adapter == placed.adapter);
+    if is_frozen(placed) && !has_like(others, placed) {
+        true
+    } else if names::is_head(names::parent(&placed.path)) {
+        false
+    } else if is_rows(placed) {
+        !own_others.any(|other| is_rows(other) || (is_saved(other) && !is_frozen(other)))
+    } else {
+        // mlx-lm computes a tied head with the embedding's module. Without a head, nothing can differ.
+        let has_one_end = adapter.dialect == Dialect::MlxLm
+            || adapter.hints.is_for_other_task
+            || (!has_head(catalog) && catalog.has(&placed.path));
+        has_one_end && own_others.next().is_none()
+    }
+}
+
+/// For a base whose token embedding has no known name: refuses a change that would reach a tied
+/// head, which in PEFT it does not.
+pub fn check_unknown_ends(
+    catalog: &Catalog,
+    members: &[Member],
+    placements: &Placements,
+) -> Result<()> {
+    let is_tied = catalog.config.all(FLAG).iter().any(|flag| flag.as_bool() == Some(true));
+    let tokens = catalog.config.all("vocab_size").first().and_then(|value| json::count(value));
+    for (key, placed) in placements.iter().filter(|_| is_tied) {
+        let is_table = names::split_at_layer(key).is_none()
+            && matches!(catalog.shape(key), Some(&[rows, _]) if Some(rows) == tokens);
+        ensure!(
+            !is_table
+                || !has_head(catalog)
+                || placed.iter().all(|placed| acts_on_both(
+                    placed,
+                    &[],
+                    &members[placed.adapter].contents,
+                    catalog
+                )),
+            Unsupported,
+            "the adapter changes {key}, which {FLAG} seems to tie to another tensor, and lorafuse does not know this model's names for the two; run the adapter unmerged"
+        );
+    }
+    Ok(())
 }
 
 /// What the head would be called if it were stored.
