@@ -7,9 +7,15 @@ mod bridge;
 #[cfg(feature = "cli")]
 mod cli;
 mod distributed;
+mod experts;
 mod export;
+mod folders;
+mod kinds;
 mod layer;
 mod load;
+mod placing;
 mod quantized;
+mod reading;
 mod stages;
 mod swap;
+mod tying;

@@ -4,11 +4,13 @@
 #![allow(dead_code)]
 
 mod array;
+mod draft;
 mod files;
 mod models;
 mod packed;
 
 pub use array::*;
+pub use draft::*;
 pub use files::*;
 pub use models::*;
 pub use packed::*;

@@ -1,0 +1,218 @@
+//! Names, layouts and conversions: which tensor an update lands on, and which way round.
+
+use lorafuse::ErrorKind::*;
+use lorafuse::{Adapter, Conv1d, Fusion, Layout, Result, Stage, WeightMap};
+use serde_json::json;
+
+use crate::support::*;
+
+const PROJECTION: &str = "h.0.attn.c_proj.weight";
+
+fn with_policy(model: &Model, draft: &Draft, policy: Conv1d) -> Result<WeightMap> {
+    fuse_with(
+        &model.save(),
+        Fusion::new().adapter(&Adapter::open(draft.save())?, 1.0).conv1d(policy),
+    )
+}
+
+#[test]
+fn the_policy_and_the_dialect_decide_about_conv1d() {
+    let model = Model::gpt2(2);
+    assert_eq!(model.map().catalog().layout(), Layout::Conv1d);
+    for policy in [Conv1d::Auto, Conv1d::Refuse, Conv1d::Transpose] {
+        for (mut draft, is_peft) in [(Draft::peft(json!({})), true), (Draft::mlx("lora"), false)] {
+            let table = model.updated("wpe.weight", &draft.embedding("wpe", [9, 12]));
+            model.assert_fused(
+                &with_policy(&model, &draft, policy).unwrap(),
+                &[table.clone()].into(),
+            );
+
+            let square = model.updated(PROJECTION, &draft.linear("h.0.attn.c_proj", [12, 12]).t());
+            let oblong =
+                model.updated("h.1.mlp.c_fc.weight", &draft.linear("h.1.mlp.c_fc", [48, 12]).t());
+            let result = with_policy(&model, &draft, policy);
+            if policy == Conv1d::Transpose || (policy == Conv1d::Auto && is_peft) {
+                model.assert_fused(&result.unwrap(), &[table, square, oblong].into());
+            } else {
+                let mentions = [
+                    "h.0.attn.c_attn.weight is [12, 36]",
+                    "h.0.attn.c_proj, h.1.mlp.c_fc",
+                    "converted",
+                    "--conv1d transpose",
+                ];
+                refused(result, Layout, &mentions);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_square_conv1d_projection_passes_the_shape_check_and_is_still_refused() {
+    let (mut model, mut draft) = (Model::gpt2(1), Draft::mlx("lora"));
+    let product = draft.linear("model.h.0.attn.c_proj", [12, 12]);
+    refused(draft.fuse(&model), Layout, &["h.0.attn.c_proj"]);
+    // Only the sibling changes, so the projection's shape was never the reason.
+    model.tensors.insert("h.0.attn.c_attn.weight".into(), Random(1).array(&[36, 12], 1.0).f32());
+    draft.assert_gives(&model, [model.updated(PROJECTION, &product)]);
+}
+
+#[test]
+fn a_layout_without_clear_evidence_is_refused() {
+    let (mut model, mut draft) = (Model::gpt2(2), Draft::peft(json!({})));
+    let product = draft.linear("h.0.attn.c_proj", [12, 12]);
+    let base =
+        Folder::sharded(&model.tensors, &model.config, |key| usize::from(key.contains("c_attn")));
+    std::fs::remove_file(base.join("model-1.safetensors")).unwrap();
+    let fusion = Fusion::new().adapter(&Adapter::open(draft.save()).unwrap(), 1.0);
+    refused(
+        fuse_with(&base, fusion.stage(Stage::matching(|key| key == PROJECTION))),
+        NotFound,
+        &["model-1"],
+    );
+
+    model.tensors.insert("h.1.attn.c_attn.weight".into(), Random(1).array(&[36, 12], 1.0).f32());
+    refused(
+        with_policy(&model, &draft, Conv1d::Transpose),
+        Layout,
+        &["ambiguous", "[12, 36]", "[36, 12]"],
+    );
+    model.tensors.retain(|key, _| !key.contains("c_attn"));
+    draft.assert_gives(&model, [model.updated(PROJECTION, &product)]);
+    draft.config["fan_in_fan_out"] = true.into();
+    refused(draft.fuse(&model), Layout, &["ambiguous", "fan_in_fan_out", "h.0.attn.c_proj"]);
+}
+
+#[test]
+fn the_transpose_hint_is_given_for_exact_transposes_only() {
+    let mut draft = Draft::peft(json!({}));
+    draft.linear("model.w", [3, 5]);
+    for shape in [&[5, 3][..], &[5, 4], &[3, 6], &[15], &[3, 5, 1], &[0, 5], &[]] {
+        let result = draft.fuse(&Model::with(&[("w.weight", shape)], json!({})));
+        let message = refused(
+            result,
+            Mismatch,
+            &["model.w.weight is [3, 5]", &format!("base's w.weight is {shape:?}")],
+        );
+        assert_eq!(message.contains("transposes"), shape == [5, 3], "{message}");
+    }
+}
+
+fn squares(modules: &[&str]) -> Model {
+    Model::of(
+        modules.iter().map(|module| (format!("{module}.weight"), vec![4, 4])),
+        lorafuse::DType::F32,
+        json!({}),
+    )
+}
+
+#[test]
+fn names_resolve_by_general_rules() {
+    for (module, base) in [
+        ("transformer.h.0.q", &["h.0.q"][..]),
+        ("layers.0.q", &["model.layers.0.q", "vision_tower.layers.0.q"]),
+        ("encoder.layer.0.q", &["bert.encoder.layer.0.q"]),
+        ("bert.pooler.dense", &["pooler.dense"]),
+        ("model.h.0.q", &["gpt_neox.layers.0.q"]),
+        ("lm_head", &["embed_out"]),
+        (
+            "model.language_model.layers.0.q",
+            &["language_model.model.layers.0.q", "visual.layers.0.q"],
+        ),
+        ("model.layers.0.q", &["model.language_model.layers.0.q", "mtp.layers.0.q"]),
+        (
+            "model.vision_tower.encoder.layers.0.q",
+            &["vision_tower.vision_model.encoder.layers.0.q", "model.layers.0.q"],
+        ),
+        ("vit.layers.0.attention.q_proj", &["vit.encoder.layer.0.attention.attention.query"]),
+        ("model.layers.0.mlp.gate", &["model.layers.0.block_sparse_moe.gate"]),
+    ] {
+        let (model, mut draft) = (squares(base), Draft::peft(json!({})));
+        let product = draft.linear(module, [4, 4]);
+        draft.assert_gives(&model, [model.updated(&format!("{}.weight", base[0]), &product)]);
+    }
+}
+
+#[test]
+fn a_name_with_no_match_or_several_is_refused() {
+    for (modules, base, mention) in [
+        (&["model.layers.0.k"][..], &["model.layers.0.q"][..], "no such tensor"),
+        (&["model.layers.1.q"], &["model.layers.0.q", "vision_tower.layers.1.q"], "no such tensor"),
+        (&["layers.0.q"], &["vision_tower.layers.0.q"], "no such tensor"),
+        (&["visual.layers.0.q"], &["model.layers.0.q"], "no such tensor"),
+        (&["layers.0.q"], &["thinker.layers.0.q", "talker.layers.0.q"], "could belong"),
+        (
+            &["encoder.layers.0.q"],
+            &["text_model.encoder.layers.0.q", "vision_model.encoder.layers.0.q"],
+            "could belong",
+        ),
+        (
+            &["thinker.layers.0.q", "talker.layers.1.q"],
+            &["model.layers.0.q", "model.layers.1.q"],
+            "would both be",
+        ),
+        (
+            &["model.layers.0.q", "v_head.dense"],
+            &["model.layers.0.q", "model.dense"],
+            "no such tensor",
+        ),
+    ] {
+        let mut draft = Draft::peft(json!({}));
+        for module in modules {
+            draft.linear(module, [4, 4]);
+        }
+        refused(draft.fuse(&squares(base)), Mismatch, &[mention]);
+    }
+}
+
+#[test]
+fn only_a_head_may_be_new() {
+    let model = squares(&["model.layers.0.q", "lm_head", "mm_projector.first"]);
+    for (key, is_new) in [
+        ("v_head.summary.weight", true),
+        ("model.mm_projector.in_proj.weight", false),
+        ("lm_head.bias", false),
+        ("lm_head.other.weight", false),
+        ("model.layers.0.k.weight", false),
+        ("final_norm.weight", false),
+    ] {
+        let mut draft = Draft::peft(json!({"modules_to_save": [key.rsplit_once('.').unwrap().0]}));
+        let values = draft.add(key, &[4, 4]);
+        if is_new {
+            draft.assert_gives(&model, [(key, values)]);
+        } else {
+            refused(draft.fuse(&model), Mismatch, &[key, "no such tensor"]);
+        }
+    }
+}
+
+#[test]
+fn what_conversion_to_mlx_changes_does_not_cross_between_the_tools() {
+    for (model_type, key, shape, mention) in [
+        ("qwen3_5", "model.norm.weight", &[4][..], Some("adds 1")),
+        ("llama", "model.norm.weight", &[4], None),
+        ("qwen3_5", "model.layers.0.linear_attn.norm.weight", &[4], None),
+        ("mamba", "layers.0.conv.weight", &[4, 3, 3], Some("axes")),
+        ("gpt2", PROJECTION, &[4, 4], Some("transposes")),
+        ("falcon_h1", "layers.0.q.weight", &[4, 4], Some("constants")),
+    ] {
+        let model = Model::with(&[(key, shape)], json!({"model_type": model_type}));
+        let peft = Draft::peft(json!({"modules_to_save": [key.strip_suffix(".weight")]}));
+        for (mut draft, own_format) in [(peft, "pt"), (Draft::mlx("full"), "mlx")] {
+            let expected = [(key.into(), draft.add(key, shape))].into();
+            for format in ["pt", "mlx"] {
+                let base = model.save();
+                base.write(
+                    "model.safetensors",
+                    safetensors(&model.tensors, json!({"format": format})),
+                );
+                let result = fuse(&base, &draft.save());
+                match mention.filter(|_| format != own_format) {
+                    Some(mention) => drop(refused(result, Mismatch, &[key, mention])),
+                    None => model.assert_fused(&result.unwrap(), &expected),
+                }
+                base.write("config.json", "{");
+                assert_eq!(fuse(&base, &draft.save()).is_ok(), format == own_format);
+            }
+        }
+    }
+}

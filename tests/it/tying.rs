@@ -1,0 +1,169 @@
+//! Tied embeddings, and the sizes that the config records.
+
+use lorafuse::DType;
+use lorafuse::ErrorKind::*;
+use serde_json::json;
+
+use crate::support::*;
+
+const EMBEDDING: &str = "model.embed_tokens.weight";
+const HEAD: &str = "lm_head.weight";
+const FLAG: &str = "tie_word_embeddings";
+const TABLE: [usize; 2] = [VOCABULARY, HIDDEN];
+
+fn tied() -> (Model, Nd) {
+    let model = Model::llama(1, DType::F32).tied();
+    let shared = model.get(EMBEDDING);
+    (model, shared)
+}
+
+#[test]
+fn peft_on_one_end_unties_and_mlx_lm_does_not() {
+    let (mut model, shared) = tied();
+    model.config["text_config"] = json!({FLAG: true});
+    let mut draft = Draft::peft(json!({}));
+    let head = shared.plus(1.5, &draft.linear("lm_head", TABLE));
+    let config = draft.assert_gives(&model, [(HEAD, head)]);
+    assert!(config[FLAG] == false && config["text_config"][FLAG] == false);
+    assert!(draft.fuse(&model).unwrap().report().unwrap().is_untied());
+
+    let mut draft = Draft::peft(json!({}));
+    let embedding = shared.plus(1.5, &draft.embedding("model.embed_tokens", TABLE));
+    assert_eq!(
+        draft.assert_gives(&model, [(EMBEDDING, embedding.clone()), (HEAD, shared.clone())])[FLAG],
+        false
+    );
+    draft.config["task_type"] = "SEQ_CLS".into();
+    assert_eq!(draft.assert_gives(&model, [(EMBEDDING, embedding)])[FLAG], true);
+
+    let mut draft = Draft::mlx("lora");
+    let embedding = shared.plus(1.5, &draft.embedding("model.embed_tokens", TABLE));
+    assert_eq!(draft.assert_gives(&model, [(EMBEDDING, embedding)])[FLAG], true);
+}
+
+#[test]
+fn ends_that_are_changed_alike_stay_tied_and_count_once() {
+    let (model, shared) = tied();
+    let mut draft =
+        Draft::peft(json!({"ensure_weight_tying": true, "target_modules": ["embed_tokens"]}));
+    let embedding = shared.plus(1.5, &draft.embedding("model.embed_tokens", TABLE));
+    for (ours, theirs) in [("A", "B"), ("B", "A")] {
+        let factor = Nd::of(&draft.tensors[&format!("model.embed_tokens.lora_embedding_{ours}")]);
+        draft.tensors.insert(format!("lm_head.lora_{theirs}.weight"), factor.t().f32());
+    }
+    assert_eq!(draft.assert_gives(&model, [(EMBEDDING, embedding.clone())])[FLAG], true);
+    let head = shared.plus(1.5, &draft.linear("lm_head", TABLE));
+    assert_eq!(draft.assert_gives(&model, [(EMBEDDING, embedding), (HEAD, head)])[FLAG], false);
+}
+
+#[test]
+fn trained_tokens_reach_a_tied_head_unless_it_has_its_own() {
+    let (model, shared) = tied();
+    let replaced =
+        |token, row: Nd| {
+            Nd::from_fn(VOCABULARY, HIDDEN, |r, c| {
+                if r == token { row.values[c] } else { shared.at(r, c) }
+            })
+        };
+    let mut draft =
+        Draft::peft(json!({"trainable_token_indices": {"embed_tokens": [3], "lm_head": [5]}}));
+    let embedding = replaced(
+        3,
+        draft.add("model.embed_tokens.token_adapter.trainable_tokens_delta", &[1, HIDDEN]),
+    );
+    assert_eq!(draft.assert_gives(&model, [(EMBEDDING, embedding.clone())])[FLAG], true);
+    let head = replaced(5, draft.add("lm_head.token_adapter.trainable_tokens_delta", &[1, HIDDEN]));
+    assert_eq!(
+        draft.assert_gives(&model, [(EMBEDDING, embedding), (HEAD, head.clone())])[FLAG],
+        false
+    );
+    draft.tensors.retain(|key, _| key.starts_with("lm_head"));
+    assert_eq!(draft.assert_gives(&model, [(HEAD, head)])[FLAG], false);
+}
+
+#[test]
+fn untying_writes_all_that_the_flag_tied_or_is_refused() {
+    let table: &[usize] = &[9, 4];
+    let bert = [
+        ("bert.embeddings.word_embeddings.weight", table),
+        ("cls.predictions.bias", &[9]),
+        ("cls.predictions.transform.bias", &[4]),
+    ];
+    let (model, mut draft) = (Model::with(&bert, json!({})), Draft::peft(json!({})));
+    let head = model.get(bert[0].0).plus(1.5, &draft.linear("cls.predictions.decoder", [9, 4]));
+    draft.assert_gives(
+        &model,
+        [
+            ("cls.predictions.decoder.weight", head),
+            ("cls.predictions.decoder.bias", model.get(bert[1].0)),
+        ],
+    );
+
+    let (model, mut draft) =
+        (Model::with(&[("shared.weight", table)], json!({})), Draft::peft(json!({})));
+    let shared = model.get("shared.weight");
+    let head = shared.plus(1.5, &draft.linear("lm_head", [9, 4]));
+    draft.assert_gives(
+        &model,
+        [
+            (HEAD, head),
+            ("encoder.embed_tokens.weight", shared.clone()),
+            ("decoder.embed_tokens.weight", shared),
+        ],
+    );
+    let t5 = Model::with(
+        &[("shared.weight", table), ("encoder.block.0.SelfAttention.q.weight", &[4, 4])],
+        json!({}),
+    );
+    refused(draft.fuse(&t5), Unsupported, &["T5", "unmerged"]);
+    draft.embedding("encoder.embed_tokens", [9, 4]);
+    refused(draft.fuse(&model), Unsupported, &["encoder.embed_tokens", "share"]);
+
+    let (mut model, mut draft) = (
+        Model::with(&[("tok.weight", table)], json!({"vocab_size": 9, FLAG: true})),
+        Draft::peft(json!({})),
+    );
+    let product = draft.embedding("tok", [9, 4]);
+    refused(draft.fuse(&model), Unsupported, &["tok.weight", FLAG]);
+    model.config[FLAG] = false.into();
+    draft.assert_gives(&model, [model.updated("tok.weight", &product)]);
+}
+
+#[test]
+fn a_resized_vocabulary_reaches_the_config_and_must_cover_both_ends() {
+    let (untied, tied) = (Model::llama(1, DType::F32), tied().0);
+    let mut draft = Draft::peft(json!({"modules_to_save": ["embed_tokens", "lm_head"]}));
+    let embedding = draft.add(EMBEDDING, &[23, HIDDEN]);
+    for model in [&untied, &tied] {
+        refused(draft.fuse(model), Mismatch, &["23 tokens", HEAD, "19"]);
+    }
+    draft.tensors.insert(HEAD.into(), embedding.f32());
+    let config = draft.assert_gives(&tied, [(EMBEDDING, embedding.clone())]);
+    assert!(config["vocab_size"] == 23 && config[FLAG] == true);
+    let head = draft.add(HEAD, &[23, HIDDEN]);
+    for model in [&untied, &tied] {
+        let config =
+            draft.assert_gives(model, [(EMBEDDING, embedding.clone()), (HEAD, head.clone())]);
+        assert!(config["vocab_size"] == 23 && config[FLAG] == false);
+    }
+}
+
+#[test]
+fn labels_follow_the_classifier() {
+    let shapes = [("classifier.weight", &[3, 4][..]), ("classifier.bias", &[3])];
+    let model = Model::with(&shapes, json!({"id2label": {"0": "no", "1": "maybe", "2": "yes"}}));
+    for (labels, first) in [(3, "no"), (5, "LABEL_0")] {
+        let mut draft = Draft::peft(json!({"modules_to_save": ["classifier"]}));
+        let weight = draft.add("classifier.weight", &[labels, 4]);
+        if labels != 3 {
+            refused(draft.fuse(&model), Mismatch, &["5 labels", "classifier.bias"]);
+        }
+        let bias = draft.add("classifier.bias", &[labels]);
+        let config =
+            draft.assert_gives(&model, [("classifier.weight", weight), ("classifier.bias", bias)]);
+        assert_eq!(
+            (config["id2label"].as_object().unwrap().len(), &config["id2label"]["0"]),
+            (labels, &json!(first))
+        );
+    }
+}
