@@ -39,12 +39,12 @@ pub fn parse(fields: &mut Fields) -> Settings {
         }
     }
 
-    let layers = ["num_layers", "lora_layers"]
-        .map(|name| fields.read(name, "a whole number", Value::as_i64));
-    let last_layers = layers[0]
-        .or(layers[1])
-        .and_then(|count| usize::try_from(count).ok())
-        .filter(|count| *count > 0);
+    let whole = |value: &Value| value.as_f64().filter(|count| count.fract() == 0.0);
+    let layers =
+        ["num_layers", "lora_layers"].map(|name| fields.read(name, "a whole number", whole));
+    // Zero or less means all.
+    let last_layers =
+        layers[0].or(layers[1]).filter(|count| *count > 0.0).map(|count| count as usize);
     // A key from the root reaches its layer whatever the count is.
     let has_rooted_keys =
         keys.iter().flatten().any(|key| crate::names::split_at_layer(key).is_some());

@@ -294,7 +294,7 @@ fn an_mlx_config_is_read_by_its_age_and_held_to_its_keys_and_layers() {
     assert_scale(keyed(json!(["self_attn.q_proj", "self_attn.v_proj"])), 2.0);
     refused(keyed(json!(["self_attn.v_proj"])), InvalidAdapter, &[Q, "keys"]);
     refused(
-        fuse(&model.save(), &saved(merged(lora.mlx_config(), json!({"num_layers": 1})))),
+        fuse(&model.save(), &saved(merged(lora.mlx_config(), json!({"num_layers": 1.0})))),
         Mismatch,
         &[Q, "num_layers"],
     );
