@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use lorafuse::DType;
 use lorafuse::ErrorKind::*;
+use lorafuse::{Adapter, DType, Fusion, Stage};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -252,4 +252,17 @@ fn a_whole_stack_is_cut_into_separate_experts() {
     };
     draft.assert_gives(&base(EXPERTS, 5, Form::Separate).0, (0..EXPERTS).map(expert));
     refused(draft.fuse(&base(4, 5, Form::Separate).0), Mismatch, &["3 experts", "has 4"]);
+}
+
+#[test]
+fn an_absent_shard_never_makes_a_stage_drop_the_update_of_an_expert_that_it_holds() {
+    let (model, _) = base(EXPERTS, 5, Form::Fused);
+    let folder =
+        Folder::sharded(&model.tensors, &model.config, |key| usize::from(key.contains("down")));
+    let adapter = Adapter::open(peft_fused(Form::Fused, 5, false).0.save()).unwrap();
+    let stage = Stage::matching(|key| key.contains("gate_up"));
+    let fusion = Fusion::new().adapter(&adapter, 1.0).stage(stage);
+    assert_eq!(fuse_with(&folder, fusion.clone()).unwrap().report().unwrap().tensors().len(), 1);
+    std::fs::remove_file(folder.join("model-1.safetensors")).unwrap();
+    refused(fuse_with(&folder, fusion), Mismatch, &["gate_up_proj"]);
 }

@@ -300,3 +300,27 @@ fn two_adapters_may_carry_the_same_frozen_copy() {
     two.add("lm_head.base_layer.weight", &[6, 10]);
     refused(together(&model, &[(&one, 1.0), (&two, 1.0)]), Mismatch, &["two replacements"]);
 }
+
+#[test]
+fn a_lycoris_core_spreads_its_factors_over_the_taps_of_a_convolution() {
+    let (model, mut draft) =
+        (single("w.weight", &[6, 10, 2, 2]), Draft::peft(json!({"peft_type": "LOKR"})));
+    let (outer, core) = (draft.add("w.lokr_w1", &[2, 2]), draft.add("w.lokr_t2", &[2, 2, 2, 2]));
+    let (a, b) = (draft.add("w.lokr_w2_a", &[2, 3]), draft.add("w.lokr_w2_b", &[2, 5]));
+    let inner = Nd::from_fn(3, 20, |row, col| {
+        let term = |(i, j)| core.at(i, j * 4 + col % 4) * a.at(i, row) * b.at(j, col / 4);
+        [(0, 0), (0, 1), (1, 0), (1, 1)].into_iter().map(term).sum()
+    });
+    check(&model, &draft, model.updated("w.weight", &kron(&outer, &inner)));
+}
+
+#[test]
+fn a_new_tensor_is_taken_whole_at_any_scale_with_a_warning() {
+    let mut draft = Draft::peft(json!({"modules_to_save": ["score"]}));
+    let head = draft.add("score.weight", &[2, 10]);
+    for scale in [1.0, 0.5] {
+        let got = together(&single("w.weight", &[6, 10]), &[(&draft, scale)]).unwrap();
+        assert_rounded(got.get("score.weight").unwrap(), &head);
+        assert_eq!(got.report().unwrap().warnings().concat().contains("taken whole"), scale != 1.0);
+    }
+}

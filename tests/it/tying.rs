@@ -167,3 +167,31 @@ fn labels_follow_the_classifier() {
         );
     }
 }
+
+#[test]
+fn a_resize_that_leaves_the_logit_bias_behind_is_refused() {
+    let mut model =
+        Model::with(&[("model.shared.weight", &[9, 4]), ("final_logits_bias", &[1, 9])], json!({}));
+    let mut draft = Draft::peft(json!({}));
+    let weight = model.get("model.shared.weight");
+    let head = draft.add("lm_head.base_layer.weight", &[11, 4]);
+    draft.tensors.insert("model.shared.weight".into(), head.f32());
+    draft.config["modules_to_save"] = json!(["score"]);
+    refused(draft.fuse(&model), Mismatch, &["11 tokens", "final_logits_bias"]);
+    model.tensors = [("model.shared.weight".into(), weight.f32())].into();
+    assert_eq!(draft.assert_gives(&model, [("model.shared.weight", head)])["vocab_size"], 11);
+}
+
+#[test]
+fn what_the_files_leave_in_doubt_about_an_embedding_is_warned_of() {
+    let warnings = |config, mut draft: Draft| {
+        draft.embedding("model.embed_tokens", TABLE);
+        let got = draft.fuse(&Model { config, ..Model::llama(1, DType::F32) }).unwrap();
+        got.report().unwrap().warnings().concat()
+    };
+    assert!(warnings(json!({}), Draft::mlx("lora")).contains("does not say whether"));
+    assert_eq!(warnings(json!({FLAG: false}), Draft::mlx("lora")), "");
+    let gemma = || json!({"model_type": "gemma3_text", FLAG: false});
+    assert!(warnings(gemma(), Draft::peft(json!({}))).contains("embedding scale"));
+    assert_eq!(warnings(gemma(), Draft::peft(json!({"peft_version": "0.18.0"}))), "");
+}
