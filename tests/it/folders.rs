@@ -84,6 +84,12 @@ fn a_folder_that_is_something_else_is_told_for_what_it_is() {
         ("snapshots/a/x", "", InvalidCheckpoint, "snapshots"),
         ("model-00001-of-00002.safetensors", "", InvalidCheckpoint, "every shard"),
         ("model.safetensors.index.json", &outside, InvalidCheckpoint, "own folder"),
+        (
+            "model.safetensors.index.json",
+            r#"{"weight_map": {}}"#,
+            InvalidCheckpoint,
+            "names no tensor",
+        ),
     ] {
         refused(Checkpoint::open(holding(&[(file, content)])), kind, &[mention]);
     }

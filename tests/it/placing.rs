@@ -1,7 +1,7 @@
 //! Names, layouts and conversions: which tensor an update lands on, and which way round.
 
 use lorafuse::ErrorKind::*;
-use lorafuse::{Adapter, Conv1d, Fusion, Layout, Result, Stage, WeightMap};
+use lorafuse::{Adapter, Conv1d, DType, Fusion, Layout, Result, Stage, Tensor, WeightMap};
 use serde_json::json;
 
 use crate::support::*;
@@ -100,7 +100,7 @@ fn the_transpose_hint_is_given_for_exact_transposes_only() {
 fn squares(modules: &[&str]) -> Model {
     Model::of(
         modules.iter().map(|module| (format!("{module}.weight"), vec![4, 4])),
-        lorafuse::DType::F32,
+        DType::F32,
         json!({}),
     )
 }
@@ -215,4 +215,33 @@ fn what_conversion_to_mlx_changes_does_not_cross_between_the_tools() {
             }
         }
     }
+}
+
+#[test]
+fn tensors_that_cannot_be_used_or_computed_on_are_refused() {
+    let mut draft = Draft::peft(json!({"peft_type": "IA3"}));
+    draft.add("w.ia3_l", &[1, 4]);
+    let of_shape = |shape: &[usize]| Model::with(&[("w.weight", shape)], json!({}));
+    assert!(draft.fuse(&of_shape(&[2, 4])).is_ok());
+    refused(draft.fuse(&of_shape(&[0, 4])), Mismatch, &["w.weight is empty"]);
+    let wide = Tensor::from_bytes(DType::F16, &[1, 4, (1 << 20) + 1], &vec![0; (8 << 20) + 8]);
+    let wide = Model { tensors: [("w.weight".into(), wide.unwrap())].into(), config: json!({}) };
+    refused(draft.fuse(&wide), Limit, &["4194304"]);
+    draft.add("w.lora_A.weight", &[2, 4]);
+    refused(draft.fuse(&of_shape(&[2, 4])), InvalidAdapter, &["lora_A", "cannot be part of"]);
+
+    let (mut model, mut draft) = (
+        squares(&["w", "layers.0.mlp.gate", "layers.0.block_sparse_moe.router"]),
+        Draft::mlx("full"),
+    );
+    draft
+        .tensors
+        .insert("w.weight".into(), Tensor::from_bytes(DType::U8, &[4, 4], &[1; 16]).unwrap());
+    refused(draft.fuse(&model), Mismatch, &["U8", "F32"]);
+    draft.tensors.clear();
+    draft.add("layers.0.mlp.router.weight", &[4, 4]);
+    refused(draft.fuse(&model), Mismatch, &["could be any of"]);
+    model.tensors.insert("w.scales".into(), draft.add("w.scales", &[4, 1]).f32());
+    draft.tensors.retain(|key, _| key == "w.scales");
+    refused(draft.fuse(&model), Unsupported, &["w.scales", "quantised"]);
 }
