@@ -221,7 +221,7 @@ fn nothing_infinite_is_accepted() {
     let fusion = Fusion::new().adapter(&configured(json!({})).unwrap(), f64::NAN);
     refused(fuse_with(&model.save(), fusion), NotFinite, &["scale"]);
     let fusion = Fusion::new().adapter(&configured(json!({"lora_alpha": 1e30})).unwrap(), 1e30);
-    refused(fuse_with(&model.save(), fusion), NotFinite, &["scale", Q]);
+    refused(fuse_with(&model.save(), fusion), NotFinite, &["times 1e30", Q]);
     let folder = lora.peft();
     folder.write("adapter_config.json", r#"{"lora_alpha": NaN}"#);
     refused(Adapter::open(&folder), NotFinite, &["lora_alpha"]);
