@@ -21,7 +21,7 @@ pub fn run(args: &ConvertArgs) -> Result<Outcome, Failure> {
         let need = if needs_values { Need::Weights(&whole) } else { Need::Headers };
         opening.open_base(Source::of(model), need);
     }
-    let Opening { adapters, base, errors, warnings, .. } = opening;
+    let Opening { adapters, base, errors, hub } = opening;
     if !errors.is_empty() {
         return Err(Failure::Refused(errors));
     }
@@ -49,6 +49,6 @@ pub fn run(args: &ConvertArgs) -> Result<Outcome, Failure> {
     base.iter().for_each(|base| outcome.fact("model", &base.source));
     outcome.set("model", base.map_or(Value::Null, |base| base.source.to_string().into()));
     describe::adapters(&mut outcome, &adapters);
-    outcome.warnings = [&warnings, report.warnings()].concat();
+    outcome.warnings = [&hub.warnings, report.warnings()].concat();
     Ok(outcome)
 }

@@ -8,7 +8,7 @@ use lorafuse::{
 };
 
 use super::args::{AdapterArgs, InputArgs, PartArgs, ResultArgs};
-use super::hub;
+use super::hub::Hub;
 use super::outcome::Failure;
 use super::source::Source;
 use super::terminal::{listed, printable, tell};
@@ -18,7 +18,7 @@ const MLX_LM_ADAPTER: &str = "adapters";
 
 /// What has to be fetched, if a source is on the hub.
 #[derive(Clone, Copy)]
-#[expect(dead_code)]
+#[cfg_attr(not(feature = "hub"), expect(dead_code))]
 pub enum Need<'a> {
     Adapter,
     /// The values of this part of a model, and the files that an export copies.
@@ -41,7 +41,7 @@ pub struct Opening {
     pub adapters: Vec<(Named<Adapter>, f64)>,
     pub base: Option<Named<Checkpoint>>,
     pub errors: Vec<Error>,
-    pub warnings: Vec<String>,
+    pub hub: Hub,
 }
 
 /// Inputs that fit each other.
@@ -106,7 +106,7 @@ impl Opening {
     pub fn locate(&mut self, source: &Source, need: Need) -> Result<PathBuf> {
         match source {
             Source::Path(path) => Ok(path.clone()),
-            Source::Hub(id) => hub::fetch(id, need, &mut self.warnings),
+            Source::Hub(id) => self.hub.fetch(id, need),
         }
     }
 
@@ -146,7 +146,8 @@ impl Opening {
                 .fold(fusion, |fusion, (adapter, scale)| fusion.adapter(&adapter.item, *scale));
             Some((self.keep(fusion.plan(catalog))?, stage, base))
         });
-        let Self { adapters, mut errors, warnings, .. } = self;
+        let Self { adapters, mut errors, hub, .. } = self;
+        let warnings = hub.warnings;
         errors.dedup();
         match planned.filter(|_| errors.is_empty()) {
             Some((plan, stage, base)) => Ok(Planned { adapters, base, stage, plan, warnings }),

@@ -18,7 +18,7 @@ pub fn run(args: &InspectArgs) -> Result<Outcome, Failure> {
     let (source, mut opening) = (Source::of(&args.path)?, Opening::default());
     let path = opening.locate(&source, Need::Either)?;
     let mut outcome = Outcome::default();
-    outcome.warnings = opening.warnings;
+    outcome.warnings = opening.hub.warnings;
     if is_adapter(&path) {
         let opened = Adapter::open_with(&path, &read_options(&args.ignore_config_field))?;
         adapter(&mut outcome, &source, &opened)?;

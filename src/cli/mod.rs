@@ -6,6 +6,7 @@ mod check;
 mod convert;
 mod describe;
 mod fuse;
+#[cfg_attr(not(feature = "hub"), path = "no_hub.rs")]
 mod hub;
 mod inputs;
 mod inspect;
@@ -63,6 +64,7 @@ fn start_logging(verbosity: u8) {
         .with_env_filter(EnvFilter::new(filter))
         .with_timer(tracing_subscriber::fmt::time::uptime())
         .with_writer(std::io::stderr)
+        .with_ansi(false)
         .log_internal_errors(false)
         .init();
 }

@@ -23,6 +23,11 @@ pub enum Source {
 }
 
 impl HubId {
+    #[cfg(feature = "hub")]
+    pub fn revision(&self) -> &str {
+        self.revision.as_deref().unwrap_or("main")
+    }
+
     /// Reads `[ORG/]NAME[@REVISION]`. The parts become folder names in the cache.
     fn parse(text: &str) -> Option<Self> {
         let (name, revision) =

@@ -4,8 +4,12 @@ mod check;
 mod convert;
 mod distributed;
 mod fuse;
+#[cfg(feature = "hub")]
+mod hub;
 mod inspect;
 mod manners;
+#[cfg(feature = "hub")]
+mod mock_hub;
 mod paths;
 mod signals;
 

@@ -96,6 +96,7 @@ fn inputs_the_wrong_way_round_are_called_that() {
     desk.run("inspect runs").ends(1, &["checkpoint-5"]);
 }
 
+#[cfg(not(feature = "hub"))]
 #[test]
 fn a_hub_id_needs_the_feature() {
     fuse(&Desk::new(), "org/name@v1:2").ends(1, &["org/name@v1 ", "the feature `hub`"]);
