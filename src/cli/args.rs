@@ -50,6 +50,13 @@ Examples:
   source <(lorafuse completions bash)
   lorafuse completions fish > ~/.config/fish/completions/lorafuse.fish";
 
+/// Clap would hide `--adapter` and `--output` among the options, since mlx-lm's lines may omit them.
+fn usage(command: &str, required: &str) -> String {
+    format!(
+        "lorafuse {command} [--model <MODEL>] --adapter <ADAPTER[:SCALE]>...{required} [OPTIONS]"
+    )
+}
+
 /// Fuses LoRA-family adapters into base model weights
 #[derive(Parser)]
 #[command(name = "lorafuse", after_help = EXAMPLES, max_term_width = 100)]
@@ -67,16 +74,17 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Write a checkpoint with the adapters fused in
-    #[command(after_help = FUSE_EXAMPLES)]
+    #[command(after_help = FUSE_EXAMPLES, override_usage = usage("fuse", " --output <DIR>"))]
     Fuse(FuseArgs),
     /// Say what fusing would do, or list every problem; writes nothing
-    #[command(after_help = CHECK_EXAMPLES)]
+    #[command(after_help = CHECK_EXAMPLES, override_usage = usage("check", ""))]
     Check(CheckArgs),
     /// Describe an adapter or a model
     #[command(after_help = INSPECT_EXAMPLES)]
     Inspect(InspectArgs),
     /// Write an adapter, or a blend of several, for PEFT or mlx-lm
     #[command(after_help = CONVERT_EXAMPLES)]
+    #[command(override_usage = usage("convert", " --to <TOOL> --output <DIR>"))]
     Convert(ConvertArgs),
     /// Print a script that completes this command in a shell
     #[command(after_help = COMPLETIONS_EXAMPLES)]
@@ -96,6 +104,9 @@ pub struct AdapterArgs {
     /// mlx-lm's name for --adapter
     #[arg(long, value_name = "ADAPTER[:SCALE]", value_hint = ValueHint::AnyPath)]
     pub adapter_path: Vec<OsString>,
+    /// A common guess, to which clap would suggest `--stage`.
+    #[arg(long, hide = true, allow_negative_numbers = true)]
+    pub scale: Option<String>,
     /// Read the adapter's config as if it lacked this field; repeatable
     #[arg(long, value_name = "NAME")]
     pub ignore_config_field: Vec<String>,

@@ -56,18 +56,19 @@ fn draw(outcome: &mut Outcome, path: &str, layers: &[(usize, f64)]) {
     let Some(&(peak, most)) = largest else { return };
     let caption = format!("in each of {path}, at most {} in layer {peak}", rounded(most));
     outcome.fact("update norm", caption);
-    let repeat = (WIDTH / layers.len()).clamp(1, 2);
+    let gap = (2 * layers.len() <= WIDTH).then_some(' ');
     for columns in layers.chunks(WIDTH) {
         for row in (0..HEIGHT).rev() {
             let cell = |(_, norm): &(usize, f64)| {
                 let eighths = (norm / most * (8 * HEIGHT) as f64).ceil() as usize;
-                std::iter::repeat_n(EIGHTHS[eighths.saturating_sub(8 * row).min(8)], repeat)
+                [EIGHTHS[eighths.saturating_sub(8 * row).min(8)]].into_iter().chain(gap)
             };
             outcome.fact("", String::from_iter(columns.iter().flat_map(cell)).trim_end());
         }
         let first = columns[0].0.to_string();
         let last = columns[1..].last().map(|(last, _)| format!(" {last}")).unwrap_or_default();
-        let room = (columns.len() * repeat).saturating_sub(first.len());
+        let width = columns.len() + gap.map_or(0, |_| columns.len() - 1);
+        let room = width.saturating_sub(first.len());
         outcome.fact("", format!("{first}{last:>room$}").trim_end());
     }
 }

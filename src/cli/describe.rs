@@ -64,13 +64,17 @@ pub fn adapter_json(source: &Source, info: &AdapterInfo, scale: f64) -> Value {
     })
 }
 
-/// Such as "q_proj (30), v_proj (30)".
+/// Such as "q_proj, v_proj (30 each)".
 pub fn targets<'a>(modules: impl Iterator<Item = &'a str>) -> String {
     let mut counts = BTreeMap::new();
     for module in modules {
         *counts.entry(module.rsplit('.').next().unwrap_or(module)).or_insert(0) += 1;
     }
-    listed(counts.iter().map(|(name, count)| format!("{name} ({count})")))
+    let first = counts.values().next().filter(|_| counts.len() > 1);
+    match first.filter(|first| counts.values().all(|count| count == *first)) {
+        Some(count) => format!("{} ({count} each)", listed(counts.keys())),
+        None => listed(counts.iter().map(|(name, count)| format!("{name} ({count})"))),
+    }
 }
 
 pub fn layout(outcome: &mut Outcome, layout: Layout, evidence: Option<&str>) {

@@ -71,6 +71,10 @@ impl Opening {
     }
 
     pub fn of_adapters(args: &AdapterArgs) -> Result<Self, Failure> {
+        if let Some(scale) = &args.scale {
+            let remedy = format!("put the scale after its adapter: --adapter ADAPTER:{scale}");
+            return Err(Failure::usage(format_args!("there is no --scale; {remedy}")));
+        }
         let mut arguments: Vec<_> =
             args.adapter.iter().chain(&args.adapter_path).map(OsString::as_os_str).collect();
         if arguments.is_empty() {
@@ -136,6 +140,15 @@ impl Opening {
         }
     }
 
+    /// The usual reason for an adapter not to fit is that it is for another model.
+    fn mention_other_bases(&self, given: &Source) {
+        for (Named { source, item }, _) in &self.adapters {
+            if let Some(base) = item.info().base_model().filter(|base| *base != given.to_string()) {
+                tell("note", printable(&format!("{source} declares {base} as its base")));
+            }
+        }
+    }
+
     /// Plans with the adapters that opened, so that one's problems do not hide another's.
     pub fn plan(mut self, fusion: Fusion, part: &PartArgs) -> Result<Planned, Failure> {
         let planned = self.base.take().and_then(|base| {
@@ -144,7 +157,11 @@ impl Opening {
             let fusion = stage.clone().into_iter().fold(fusion, Fusion::stage);
             let fusion = (self.adapters.iter())
                 .fold(fusion, |fusion, (adapter, scale)| fusion.adapter(&adapter.item, *scale));
-            Some((self.keep(fusion.plan(catalog))?, stage, base))
+            let plan = fusion.plan(catalog);
+            if plan.as_ref().is_err_and(|error| error.kind() == ErrorKind::Mismatch) {
+                self.mention_other_bases(&base.source);
+            }
+            Some((self.keep(plan)?, stage, base))
         });
         let Self { adapters, mut errors, hub, .. } = self;
         let warnings = hub.warnings;

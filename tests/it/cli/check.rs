@@ -66,3 +66,12 @@ fn hundreds_of_like_problems_fold_in_text_and_not_in_json() {
     assert_eq!(run.stderr.lines().count(), 1);
     assert_eq!(run.kinds(), ["mismatch"; 200]);
 }
+
+#[test]
+fn an_adapter_that_does_not_fit_has_its_declared_base_named() {
+    let desk = Desk::new();
+    desk.edit("adapter/adapter_config.json", "base_model_name_or_path", "org/name");
+    assert_eq!(desk.run(CHECK).says(&[]).stderr, "");
+    desk.put("base", &Model::gpt2(1).save());
+    desk.run(CHECK).ends(1, &["adapter declares org/name as its base"]);
+}

@@ -14,7 +14,7 @@ fn describes_an_adapter() {
             ": PEFT LoRA adapter\n",
             "2.5 (from the config)",
             "org/name@v2",
-            "q_proj (4), v_proj (4)",
+            "q_proj, v_proj (4 each)",
         ]);
     }
     desk.put("mlx", &desk.lora.mlx());
@@ -115,10 +115,10 @@ fn charts_the_norm_of_each_layers_update() {
     let chart = "
   update norm  0.5 in lm_head
   update norm  in each of h, at most 6 in layer 9
-                 ██
-                 ██▄▄
-               ▄▄████
-               2   10
+                 █
+                 █ ▄
+               ▄ █ █
+               2  10
 ";
     desk.run("inspect adapter").says(&[chart]);
 }

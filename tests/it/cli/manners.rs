@@ -25,6 +25,7 @@ fn wrong_usage_exits_2_with_one_object_under_json() {
         ("--dtype f64", "f64"),
         ("--outptu x", "--outptu"),
         ("--export-gguf", "--export-gguf"),
+        ("--scale -0.5", "--adapter ADAPTER:-0.5"),
     ];
     for (flags, mention) in mistakes {
         assert_eq!(desk.run(&format!("{FUSE} {flags}")).ends(2, &[mention]).stdout, "");
