@@ -13,6 +13,7 @@ const EXAMPLES: &str = "\
 Examples:
   lorafuse fuse --model base --adapter adapter --output fused
   lorafuse check --model base --adapter adapter
+  lorafuse verify --model base --adapter adapter --fused fused
   lorafuse inspect adapter
 
 The exit code is 0 on success, 1 on a refusal or failure, and 2 on wrong usage.";
@@ -34,6 +35,11 @@ const CHECK_EXAMPLES: &str = "\
 Examples:
   lorafuse check --model base --adapter adapter
   lorafuse check --model base --adapter adapter --dequantize --json";
+
+const VERIFY_EXAMPLES: &str = "\
+Examples:
+  lorafuse verify --model base --adapter adapter --fused fused
+  lorafuse verify --model base --adapter adapter:0.5 --fused part --stage 0/4";
 
 const INSPECT_EXAMPLES: &str = "\
 Examples:
@@ -79,6 +85,9 @@ pub enum Command {
     /// Say what fusing would do, or list every problem; writes nothing
     #[command(after_help = CHECK_EXAMPLES, override_usage = usage("check", ""))]
     Check(CheckArgs),
+    /// Check a fused checkpoint, from any tool, against its base and adapters
+    #[command(after_help = VERIFY_EXAMPLES, override_usage = usage("verify", " --fused <DIR>"))]
+    Verify(VerifyArgs),
     /// Describe an adapter or a model
     #[command(after_help = INSPECT_EXAMPLES)]
     Inspect(InspectArgs),
@@ -128,7 +137,7 @@ pub struct InputArgs {
 }
 
 /// What the result is to be.
-#[derive(Args, Default)]
+#[derive(Args)]
 #[command(next_help_heading = "Result")]
 pub struct ResultArgs {
     /// Store every float tensor as this type
@@ -175,8 +184,7 @@ pub struct FuseArgs {
     #[arg(long, value_enum, default_value = "cpu", help_heading = "Running")]
     pub device: Device,
     /// How many threads to use [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    #[arg(help_heading = "Running")]
+    #[arg(long, value_name = "N", value_parser = values::threads(), help_heading = "Running")]
     pub threads: Option<u16>,
     /// Share the writing among the processes that mlx.launch or mpirun started
     #[arg(long, help_heading = "Running")]
@@ -211,6 +219,20 @@ pub struct CheckArgs {
     pub inputs: InputArgs,
     #[command(flatten)]
     pub result: ResultArgs,
+}
+
+#[derive(Args)]
+pub struct VerifyArgs {
+    #[command(flatten)]
+    pub inputs: InputArgs,
+    /// The checkpoint to check: a folder or a hub id
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    pub fused: OsString,
+    #[command(flatten)]
+    pub part: PartArgs,
+    /// How many threads to use [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = values::threads(), help_heading = "Running")]
+    pub threads: Option<u16>,
 }
 
 #[derive(Args)]

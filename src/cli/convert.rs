@@ -19,7 +19,7 @@ pub fn run(args: &ConvertArgs) -> Result<Outcome, Failure> {
         let whole = Default::default();
         let needs_values = methods.any(|method| *method == lorafuse::Method::Whole);
         let need = if needs_values { Need::Weights(&whole) } else { Need::Headers };
-        opening.open_base(Source::of(model), need);
+        opening.base = opening.open_model(Source::of(model), need);
     }
     let Opening { adapters, base, errors, hub } = opening;
     if !errors.is_empty() {

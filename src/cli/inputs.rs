@@ -66,7 +66,7 @@ impl Opening {
             None if opening.errors.is_empty() => opening.declared_base(),
             None => return Ok(opening),
         };
-        opening.open_base(source, need);
+        opening.base = opening.open_model(source, need);
         Ok(opening)
     }
 
@@ -95,16 +95,16 @@ impl Opening {
         Ok(opening)
     }
 
-    pub fn open_base(&mut self, source: Result<Source>, need: Need) {
+    pub fn open_model(&mut self, source: Result<Source>, need: Need) -> Option<Named<Checkpoint>> {
         // A model can take hours to fetch, and that is not to be spent on a run that has failed.
         let is_costly = matches!((&source, need), (Ok(Source::Hub(_)), Need::Weights(_)));
         if is_costly && !self.errors.is_empty() {
-            return;
+            return None;
         }
         let opened = source.and_then(|source| {
             Ok(Named { item: Checkpoint::open(self.locate(&source, need)?)?, source })
         });
-        self.base = self.keep(opened);
+        self.keep(opened)
     }
 
     pub fn locate(&mut self, source: &Source, need: Need) -> Result<PathBuf> {

@@ -15,6 +15,7 @@ mod signals;
 mod source;
 mod terminal;
 mod values;
+mod verify;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -41,6 +42,7 @@ pub fn main() -> ExitCode {
     let outcome = match &cli.command {
         Command::Fuse(args) => fuse::run(args),
         Command::Check(args) => check::run(args),
+        Command::Verify(args) => verify::run(args),
         Command::Inspect(args) => inspect::run(args),
         Command::Convert(args) => convert::run(args),
         Command::Completions { shell } => Ok(completions(*shell, &mut parser)),

@@ -42,6 +42,12 @@ pub enum Failure {
     Usage(clap::Error),
     /// One error for each input that has any.
     Refused(Vec<Error>),
+    /// The work was done, and found these problems in what it examined.
+    Found {
+        outcome: Box<Outcome>,
+        message: String,
+        problems: Vec<Value>,
+    },
 }
 
 impl Failure {
@@ -55,10 +61,18 @@ impl Failure {
         matches!(self, Self::Refused(errors) if errors[0].kind() == ErrorKind::Cancelled)
     }
 
+    fn take_outcome(&mut self) -> Outcome {
+        match self {
+            Self::Found { outcome, .. } => std::mem::take(outcome),
+            _ => Outcome::default(),
+        }
+    }
+
     fn print(&self) {
         match self {
             Self::Usage(error) => drop(error.print()),
             Self::Refused(errors) => errors.iter().for_each(|error| tell("error", error)),
+            Self::Found { message, .. } => tell("error", message),
         }
     }
 
@@ -78,6 +92,7 @@ impl Failure {
                 });
                 problems.collect()
             }
+            Self::Found { problems, .. } => problems.clone(),
         }
     }
 }
@@ -105,7 +120,7 @@ pub fn finish(result: Result<Outcome, Failure>, as_json: bool) -> u8 {
     let (outcome, failure) = match result {
         Ok(outcome) if outcome.is_silent => return 0,
         Ok(outcome) => (outcome, None),
-        Err(failure) => (Outcome::default(), Some(failure)),
+        Err(mut failure) => (failure.take_outcome(), Some(failure)),
     };
     let warnings: Vec<_> = outcome.warnings.iter().map(|warning| printable(warning)).collect();
     warnings.iter().for_each(|warning| tell("warning", warning));
@@ -125,7 +140,7 @@ pub fn finish(result: Result<Outcome, Failure>, as_json: bool) -> u8 {
     failure.iter().for_each(Failure::print);
     match (failure, written) {
         (Some(Failure::Usage(_)), _) => 2,
-        (Some(Failure::Refused(_)), _) => 1,
+        (Some(_), _) => 1,
         // A reader such as `head` may leave when it has seen enough.
         (None, Err(error)) if error.kind() != io::ErrorKind::BrokenPipe => {
             tell("error", format_args!("the work is done, but cannot be reported: {error}"));

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use clap::ValueEnum;
+use clap::builder::RangedI64ValueParser;
 
 #[derive(Clone, Copy, ValueEnum)]
 pub enum Conv1d {
@@ -88,6 +89,10 @@ pub fn share(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|share| (0.0..=1.0).contains(share))
         .ok_or("expected a number from 0 to 1, such as 0.9")
+}
+
+pub fn threads() -> RangedI64ValueParser<u16> {
+    clap::value_parser!(u16).range(1..=1024)
 }
 
 pub fn seconds(text: &str) -> Result<Duration, &'static str> {

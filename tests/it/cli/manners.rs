@@ -40,7 +40,7 @@ fn wrong_usage_exits_2_with_one_object_under_json() {
 #[test]
 fn help_has_examples_and_the_version_names_mlx() {
     let desk = Desk::new();
-    for command in ["", "fuse", "check", "inspect", "convert", "completions"] {
+    for command in ["", "fuse", "check", "verify", "inspect", "convert", "completions"] {
         desk.run(&format!("{command} --help")).says(&["Examples:", &format!("lorafuse {command}")]);
     }
     let pinned = format!("(MLX {})", lorafuse::mlx::version());

@@ -12,6 +12,7 @@ mod manners;
 mod mock_hub;
 mod paths;
 mod signals;
+mod verify;
 
 use std::fs;
 use std::process::{Command, Output, Stdio};
