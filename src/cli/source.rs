@@ -108,7 +108,7 @@ impl Source {
                 format!("the scale of {shown} is {back}, and must be a finite number"),
             ),
             (false, _, Ok(scale)) if colon > 0 => Ok((Self::of(front.as_os_str())?, scale)),
-            (false, true, Err(_)) => refuse(
+            (false, true, Err(_)) if !back.contains('/') => refuse(
                 ErrorKind::InvalidArgument,
                 format!("the scale of {shown} is {back:?}, and must be a number such as 0.5"),
             ),

@@ -89,6 +89,15 @@ fn a_local_path_wins_over_a_hub_id() {
 }
 
 #[test]
+fn the_scheme_marks_a_hub_id_whatever_folders_are_here() {
+    let desk = Desk::new();
+    desk.folder.write("hf/file", "").write("org/file", "");
+    for argument in ["hf://org/name", "hf://org/name:2"] {
+        fuse(&desk, argument).ends(1, &["error: org/name ", "hub"]);
+    }
+}
+
+#[test]
 fn inputs_the_wrong_way_round_are_called_that() {
     let desk = Desk::new();
     desk.run("fuse --model adapter --adapter base --output out").ends(1, &["wrong way round"]);
