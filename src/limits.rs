@@ -4,6 +4,12 @@
 pub const HEADER_BYTES: u64 = 100_000_000;
 /// A config or an index.
 pub const JSON_BYTES: u64 = 100_000_000;
+/// The pickle in an `adapter_model.bin`, which holds about 200 bytes for each tensor.
+pub const PICKLE_BYTES: u64 = 32_000_000;
+/// Operations in that pickle, about 35 for each tensor. They bound the memory that decoding takes.
+pub const PICKLE_OPERATIONS: usize = 4_000_000;
+/// The size of that file's non-contiguous tensors, which are copied, as a multiple of its own.
+pub const PICKLE_COPIES: u64 = 4;
 /// Tensors in one file or one checkpoint.
 pub const TENSORS: usize = 1_000_000;
 /// Axes of a tensor.

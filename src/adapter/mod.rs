@@ -24,7 +24,7 @@ pub use info::{AdapterInfo, Dialect, Method, ScaleSource, TargetInfo};
 
 use crate::error::{ErrorKind, Problems, Result, ensure};
 use crate::format::input::Input;
-use crate::format::{header, json};
+use crate::format::{header, json, torch};
 use contents::Contents;
 use settings::Settings;
 
@@ -172,8 +172,12 @@ impl std::fmt::Debug for Adapter {
 
 fn read(input: Input, settings: Settings) -> Result<Contents> {
     let input = Arc::new(input);
-    let header = header::read(&input, ErrorKind::InvalidAdapter)?;
-    Contents::read(header.tensors, &header.metadata, settings).map_err(|error| {
+    let (tensors, metadata) = match torch::read(&input)? {
+        Some(tensors) => (tensors, header::Metadata::new()),
+        None => header::read(&input, ErrorKind::InvalidAdapter)
+            .map(|header| (header.tensors, header.metadata))?,
+    };
+    Contents::read(tensors, &metadata, settings).map_err(|error| {
         // Errors in reading values name the file already.
         if matches!(error.kind(), ErrorKind::Io) {
             error

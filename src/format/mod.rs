@@ -5,3 +5,4 @@ pub mod header;
 pub mod input;
 pub mod json;
 pub mod staging;
+pub mod torch;
