@@ -20,9 +20,14 @@ pub struct Judgement {
     pub is_noisy: bool,
 }
 
-fn is_right(tally: &Tally) -> bool {
-    let is_kept =
-        |share: f64| tally.is_changed && (share - 1.0).abs() <= DRIFT + DEVIATIONS * tally.noise();
+fn is_right(comparison: &Comparison, tally: &Tally) -> bool {
+    // Floats are rounded to the nearest, so no bad luck explains the loss of nearly all.
+    let least = if comparison.fused.storage.is_quantized() { f64::MIN } else { DRIFT };
+    let is_kept = |share: f64| {
+        tally.is_changed
+            && share >= least
+            && (share - 1.0).abs() <= DRIFT + DEVIATIONS * tally.noise()
+    };
     tally.wrong == 0 && tally.retained().is_none_or(is_kept)
 }
 
@@ -47,7 +52,7 @@ pub fn judge(comparison: &Comparison, recent: &Recent) -> Result<Judgement> {
 
     let tally = comparison.tally(recent)?;
     let retained = tally.retained();
-    if is_right(&tally) {
+    if is_right(comparison, &tally) {
         let is_noisy = retained.is_some()
             && DRIFT + DEVIATIONS * tally.noise() >= 0.5
             && tally.update < 4.0 * tally.allowed;
@@ -116,7 +121,7 @@ fn is_transposed(comparison: &Comparison, recent: &Recent) -> Result<bool> {
         return Ok(false);
     }
     let flipped = comparison.clone().with_edits_flipped().tally(recent)?;
-    Ok(is_right(&flipped) && flipped.retained().is_some_and(|share| share > 0.5))
+    Ok(is_right(comparison, &flipped) && flipped.retained().is_some_and(|share| share > 0.5))
 }
 
 fn is_not_replaced(comparison: &Comparison, recent: &Recent) -> Result<bool> {
