@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use crate::{Target, run};
 
@@ -40,6 +40,13 @@ fn elf_stub(target: &Target, library: &Path) -> Result<()> {
 /// Mach-O ties each symbol to its library, so the stand-in lists them all. A text stub has room
 /// for a path of any length, which rewriting the library's install name would not.
 fn text_stub(target: &Target, library: &Path) -> Result<()> {
+    // The first two lines name the library itself. The wheel for macOS 26 has such a dependency.
+    let needs = run(Command::new("otool").arg("-L").arg(library))?;
+    ensure!(
+        !needs.lines().skip(2).any(|line| line.contains("@rpath")),
+        "{} needs other libraries by rpath, which binaries would not find; unset MLX_DIR",
+        library.display()
+    );
     let quoted = |text: &str| format!("'{}'", text.replace('\'', "''"));
     let symbols = run(Command::new("nm").args(["-g", "-U", "-j"]).arg(library))?;
     let symbols: Vec<_> = symbols.lines().map(quoted).collect();

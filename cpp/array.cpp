@@ -22,6 +22,8 @@ mx::Dtype to_dtype(Element element) {
 }  // namespace
 
 Owned allocate(Dims shape, Element element) {
+  // Every array starts here.
+  check_version();
   size_t bytes = mx::size_of(to_dtype(element));
   for (int32_t length : shape) {
     bytes *= static_cast<size_t>(length);

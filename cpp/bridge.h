@@ -46,6 +46,9 @@ inline Owned own(Array array) { return std::make_unique<Array>(std::move(array))
 // The calling thread's stream on the CPU or the GPU.
 mx::Stream stream(bool gpu);
 
+// Throws unless the library is the one whose headers were compiled against.
+void check_version();
+
 // runtime.cpp
 rust::String version();
 bool has_gpu();

@@ -63,6 +63,8 @@ class BlockPrimitive final : public mx::UnaryPrimitive {
     block.extra = use(operands.extra);
     block.anchors =
         operands.anchors ? inputs.emplace_back(*operands.anchors).data<int8_t>() : nullptr;
+    block.magnitudes = use(operands.magnitudes);
+    block.strength = spec.strength;
     block.seed = spec.seed;
     block.first_row = spec.first_row;
 

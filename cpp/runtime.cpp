@@ -75,6 +75,18 @@ mx::Stream stream(bool gpu) {
   return thread_stream(gpu ? mx::Device::gpu : mx::Device::cpu);
 }
 
+void check_version() {
+  static const std::string built = std::to_string(MLX_VERSION_MAJOR) + "." +
+                                   std::to_string(MLX_VERSION_MINOR) + "." +
+                                   std::to_string(MLX_VERSION_PATCH);
+  static const std::string loaded = linked_version;
+  // MLX's binary interface changes even between patch releases.
+  if (loaded != built && !loaded.starts_with(built + ".dev")) {
+    throw std::runtime_error("this program was built for version " + built +
+                             ", and the library is now " + loaded + "; build it again");
+  }
+}
+
 rust::String version() { return rust::String(linked_version); }
 
 bool has_gpu() { return mx::is_available(mx::Device::gpu); }

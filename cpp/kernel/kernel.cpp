@@ -88,14 +88,47 @@ void work_out_row(const Block& block, size_t row, const Scratch& scratch, float*
   });
 }
 
+// Sums in a panel's worth of lanes, whatever the vector width, so that the order of the additions
+// is the same on every instruction set.
+template <typename Values>
+double row_square_sum(size_t cols, Values values) {
+  Vec sums[kPanel / kLanes] = {};
+  size_t first = 0;
+  for (; first + kPanel <= cols; first += kPanel) {
+#pragma GCC unroll 16
+    for (size_t v = 0; v < kPanel / kLanes; ++v) {
+      const Vec value = values(first + v * kLanes, kLanes);
+      sums[v] = fma(value, value, sums[v]);
+    }
+  }
+  for_each_vector(cols - first, [&](size_t at, size_t count) {
+    const Vec value = values(first + at, count);
+    sums[at / kLanes] = fma(value, value, sums[at / kLanes]);
+  });
+  double sum = 0;
+  for (size_t lane = 0; lane < kPanel; ++lane) {
+    sum += sums[lane / kLanes][lane % kLanes];
+  }
+  return sum;
+}
+
+// The same for a dense row plus its product.
+template <Float Type>
+double updated_square_sum(const uint8_t* input, const float* product, size_t cols) {
+  return row_square_sum(cols, [&](size_t at, size_t count) {
+    return load_as<Type>(input, at, count) + load<Vec>(product + at);
+  });
+}
+
 // The common cases, LoRA and DoRA on a dense weight that keeps its type, in one loop.
 template <Float Type, bool HasGain>
-void add_row(const uint8_t* input, const float* product, float row_gain, size_t cols,
-             uint8_t* output, Totals& totals) {
+void add_row(const uint8_t* input, const float* product, float row_gain, float product_gain,
+             size_t cols, uint8_t* output, Totals& totals) {
   const Vec gain = splat(row_gain);
   Measure measure;
   for_each_vector(cols, [&](size_t at, size_t count) {
-    const Vec weight = load_as<Type>(input, at, count), added = load<Vec>(product + at);
+    const Vec weight = load_as<Type>(input, at, count);
+    const Vec added = HasGain ? load<Vec>(product + at) * product_gain : load<Vec>(product + at);
     const Vec target = HasGain ? fma(weight, gain, added) : apply(weight, added);
     const Vec change = HasGain ? fma(weight, gain - 1, added) : added;
     measure.add(weight, change, store_as<Type>(output, at, target, count));
@@ -155,10 +188,18 @@ Totals fuse(const Block& block, uint8_t* output) {
     constexpr Float Type = decltype(tag)::type;
     for_each_row(block, scratch, [&](size_t row, float* change) {
       const size_t offset = row * block.cols * size_of(Type);
+      if (block.magnitudes) {
+        const uint8_t* input = block.input + offset;
+        const double norm = __builtin_sqrt(updated_square_sum<Type>(input, change, block.cols));
+        const double rescale = block.magnitudes[row] / norm;
+        return add_row<Type, true>(
+            input, change, static_cast<float>(1 + block.strength * (rescale - 1)),
+            static_cast<float>(block.strength * rescale), block.cols, output + offset, totals);
+      }
       if (is_plain) {
         const auto add = block.row_gain ? add_row<Type, true> : add_row<Type, false>;
         const float gain = block.row_gain ? block.row_gain[row] : 1;
-        return add(block.input + offset, change, gain, block.cols, output + offset, totals);
+        return add(block.input + offset, change, gain, 1, block.cols, output + offset, totals);
       }
       work_out_row(block, row, scratch, change);
       if (block.to.coding == Coding::Dense) {
@@ -169,30 +210,6 @@ Totals fuse(const Block& block, uint8_t* output) {
     });
   });
   return totals;
-}
-
-// Sums in a panel's worth of lanes, whatever the vector width, so that the order of the additions
-// is the same on every instruction set.
-template <typename Values>
-double row_square_sum(size_t cols, Values values) {
-  Vec sums[kPanel / kLanes] = {};
-  size_t first = 0;
-  for (; first + kPanel <= cols; first += kPanel) {
-#pragma GCC unroll 16
-    for (size_t v = 0; v < kPanel / kLanes; ++v) {
-      const Vec value = values(first + v * kLanes, kLanes);
-      sums[v] = fma(value, value, sums[v]);
-    }
-  }
-  for_each_vector(cols - first, [&](size_t at, size_t count) {
-    const Vec value = values(first + at, count);
-    sums[at / kLanes] = fma(value, value, sums[at / kLanes]);
-  });
-  double sum = 0;
-  for (size_t lane = 0; lane < kPanel; ++lane) {
-    sum += sums[lane / kLanes][lane % kLanes];
-  }
-  return sum;
 }
 
 void square_sums(const Block& block, bool by_column, double* sums) {
@@ -206,9 +223,7 @@ void square_sums(const Block& block, bool by_column, double* sums) {
     if (is_plain && !by_column) {
       return with_type(block.from.real, [&](auto tag) {
         const uint8_t* input = block.input + row * block.cols * size_of(tag.type);
-        sums[row] = row_square_sum(block.cols, [&](size_t at, size_t count) {
-          return load_as<decltype(tag)::type>(input, at, count) + load<Vec>(change + at);
-        });
+        sums[row] = updated_square_sum<decltype(tag)::type>(input, change, block.cols);
       });
     }
     work_out_row(block, row, scratch, change);

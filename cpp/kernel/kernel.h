@@ -36,6 +36,10 @@ struct Block {
   const float* row_gain;  // [rows]
   const float* col_gain;  // [cols]
   const float* extra;     // [rows, cols]
+  // [rows]. Each row of W + left . right is rescaled to its magnitude, and W moves `strength` of
+  // the way there. Only for a dense block that keeps its type, and has no gain and no extra.
+  const float* magnitudes;
+  double strength;
   const int8_t* anchors;  // [groups], for affine rounding
   uint64_t seed;          // with a row's number, all that random rounding depends on
   uint64_t first_row;

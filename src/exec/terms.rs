@@ -7,6 +7,7 @@ use std::sync::Arc;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::Worker;
+use super::backend::Backend;
 use crate::adapter::matrix::{Dense, Matrix};
 use crate::adapter::update::{Axis, Pair, Update};
 use crate::error::Result;
@@ -196,6 +197,19 @@ impl<'a> Prepared<'a> {
 
     /// The terms for a block that starts at row `first` of the step.
     pub fn terms(&self, worker: &Worker, block: &Block, first: usize) -> Result<Terms> {
+        // Otherwise the product is computed twice, first for the norms.
+        if let ([(edit, Term::RowDora { product, magnitudes })], Backend::Kernel(_), None) =
+            (&self.terms[..], worker.backend, &self.col_gain)
+            && block.storage == worker.step.to
+            && !block.storage.is_quantized()
+        {
+            let rows = first - edit.rows.start..first - edit.rows.start + block.rows;
+            let lengths = Tensor::from_f32(&magnitudes[rows.clone()], &[block.rows, 1])?;
+            return Ok(Terms {
+                magnitudes: Some((lengths, edit.strength)),
+                ..product.terms(rows)?
+            });
+        }
         let rank = self.right.as_ref().map_or(0, |(_, rank)| *rank);
         let mut sum = Sum {
             left: Dense::zeros(block.rows, rank),
@@ -219,6 +233,7 @@ impl<'a> Prepared<'a> {
         });
         Ok(Terms {
             product: product.transpose()?,
+            magnitudes: None,
             row_gain: sum.gains.map(|gains| narrow(&gains, &[block.rows, 1])).transpose()?,
             col_gain: self.col_gain.clone(),
             extra: sum

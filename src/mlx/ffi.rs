@@ -49,6 +49,7 @@ mod bridge {
         to: Format,
         seed: u64,
         first_row: u64,
+        strength: f64,
         set: InstructionSet,
     }
 
@@ -60,6 +61,7 @@ mod bridge {
         col_gain: UniquePtr<Array>,
         extra: UniquePtr<Array>,
         anchors: UniquePtr<Array>,
+        magnitudes: UniquePtr<Array>,
     }
 
     #[derive(Default)]

@@ -69,6 +69,9 @@ pub struct Terms {
     pub col_gain: Option<Tensor>,
     /// `[rows, cols]`
     pub extra: Option<Tensor>,
+    /// A lone DoRA in one pass: `[rows, 1]` lengths to rescale the rows of `W + left . right` to, and
+    /// the share of that change to make. Only the kernels take it, for a dense block that keeps its type.
+    pub magnitudes: Option<(Tensor, f64)>,
 }
 
 /// With `D` the intended change and `S` the stored one.
@@ -222,7 +225,18 @@ fn describe(
             && anchors.bytes().iter().all(is_in_group)
     });
     ensure!(anchors_fit, InvalidArgument, "a kernel was given anchors that do not fit its groups");
+    let (magnitudes, strength) =
+        terms.magnitudes.as_ref().map(|(lengths, strength)| (lengths, *strength)).unzip();
+    let is_plain = storage == to
+        && !to.is_quantized()
+        && [&terms.row_gain, &terms.col_gain, &terms.extra].iter().all(|term| term.is_none());
+    ensure!(
+        magnitudes.is_none() || is_plain,
+        InvalidArgument,
+        "a kernel cannot rescale these rows"
+    );
     let operands = ffi::Operands {
+        magnitudes: operand(magnitudes, &[rows, 1])?,
         anchors: rounding.anchors.as_ref().map_or(Ok(UniquePtr::null()), Tensor::share)?,
         left: operand(left, &[rows, rank.max(1)])?,
         right: operand(right, &[cols.div_ceil(PANEL), rank, PANEL])?,
@@ -233,7 +247,17 @@ fn describe(
     let (from, to) = (format(storage), format(to));
     let first_row = rounding.first_row as u64;
     Ok((
-        ffi::BlockSpec { rows, cols, rank, from, to, seed: rounding.seed, first_row, set },
+        ffi::BlockSpec {
+            rows,
+            cols,
+            rank,
+            from,
+            to,
+            seed: rounding.seed,
+            first_row,
+            strength: strength.unwrap_or(1.0),
+            set,
+        },
         operands,
     ))
 }

@@ -86,6 +86,12 @@ void run_case() {
   for (const Format to : {stored, format(), f32}) {
     fuse(block, base.data(), stored, to);
   }
+  if (!is_affine && !block.row_gain && !block.col_gain && !block.extra) {
+    Block dora = block;
+    dora.magnitudes = row_gain.data();
+    dora.strength = 0.5;
+    fuse(dora, base.data(), stored, stored);
+  }
   for (const bool by_column : {false, true}) {
     std::vector<double> sums(by_column ? block.cols : block.rows);
     KERNELS.square_sums(block, by_column, sums.data());

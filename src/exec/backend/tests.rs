@@ -79,6 +79,7 @@ impl Case {
             row_gain: self.row_gain.as_ref().map(|gains| tensor(gains, self.rows, 1)),
             col_gain: self.col_gain.as_ref().map(|gains| tensor(gains, 1, self.cols)),
             extra: self.extra.as_ref().map(|extra| tensor(extra, self.rows, self.cols)),
+            magnitudes: None,
         }
     }
 
@@ -220,6 +221,41 @@ fn square_sums_agree_with_f64() {
                 .unwrap();
             assert_eq!(got.len(), want.len());
             got.iter().zip(want).for_each(|(got, want)| assert_close(*got, want, want.max(0.01)));
+        }
+    }
+}
+
+#[test]
+fn a_lone_dora_in_one_pass_agrees_with_f64() {
+    for case in cases().step_by(2).filter(|case| case.cols > 1) {
+        let (exact, lengths) = (case.exact(), values(case.rows, 8));
+        for backend in kernels() {
+            let magnitudes = Some((Tensor::from_f32(&lengths, &[case.rows, 1]).unwrap(), -0.75));
+            let (block, terms) = (
+                dense(&case.weight, case.rows, DType::F32),
+                Terms { magnitudes, ..case.terms(backend) },
+            );
+            assert!(
+                backend
+                    .fuse(block.clone(), &terms, Storage::Dense(DType::F16), &Rounding::default())
+                    .is_err()
+            );
+            let fused = backend
+                .fuse(block, &terms, Storage::Dense(DType::F32), &Rounding::default())
+                .unwrap();
+            for (at, got) in decode(&fused, DType::F32, exact.len()).into_iter().enumerate() {
+                let (row, weight) = (at / case.cols, f64::from(case.weight[at]));
+                let norm = exact[row * case.cols..][..case.cols]
+                    .iter()
+                    .map(|value| value * value)
+                    .sum::<f64>()
+                    .sqrt();
+                assert_close(
+                    got.into(),
+                    weight - 0.75 * (f64::from(lengths[row]) * exact[at] / norm - weight),
+                    0.05,
+                );
+            }
         }
     }
 }
