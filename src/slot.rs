@@ -53,10 +53,16 @@ impl Slot {
     /// A slot that fuses with the options of `options`, which has no adapter. A map that holds one
     /// stage needs its [`stage`](Fusion::stage) given here.
     pub fn with_options(base: WeightMap, options: Fusion) -> Result<Self> {
+        let plan = options.plan(&base.catalog())?;
         ensure!(
-            options.plan(&base.catalog())?.members.is_empty(),
+            plan.members.is_empty(),
             InvalidArgument,
             "a slot's options cannot have an adapter; use `swap`"
+        );
+        ensure!(
+            plan.steps.iter().all(|step| step.changes_nothing()),
+            InvalidArgument,
+            "a slot's options cannot convert the base, which unloading would undo; convert it when loading"
         );
         Ok(Self { base, options, fused: None })
     }

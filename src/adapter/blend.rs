@@ -108,8 +108,16 @@ impl Adapter {
 }
 
 fn own_targets<'a>(contents: &'a Contents, module: &str) -> Result<Vec<&'a Target>> {
-    let is_like = |target: &&Target| bare(&target.module).eq(bare(module));
-    let mut own: Vec<_> = contents.targets.iter().filter(is_like).collect();
+    let key = |path| bare(path).collect::<Vec<_>>().join(".");
+    let index = contents.by_bare_path.get_or_init(|| {
+        let mut index = std::collections::HashMap::<_, Vec<_>>::new();
+        for (at, target) in contents.targets.iter().enumerate() {
+            index.entry(key(&target.module)).or_default().push(at);
+        }
+        index
+    });
+    let mut own: Vec<_> =
+        index.get(&key(module)).into_iter().flatten().map(|at| &contents.targets[*at]).collect();
     if own.iter().any(|target| target.module == module) {
         own.retain(|target| target.module == module);
     }

@@ -1,8 +1,8 @@
 //! One adapter as it was saved: its tensors and its config, checked against each other.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::factors::Module;
 use super::keys::{self, Group, Whole};
@@ -30,6 +30,8 @@ pub struct Contents {
     /// Whether the token embedding and the head get the same change, and so can stay tied.
     pub ends_agree: bool,
     pub warnings: Vec<String>,
+    /// Indices of the targets, by their modules' paths without wrappers. Made when first needed.
+    pub by_bare_path: OnceLock<HashMap<String, Vec<usize>>>,
 }
 
 impl Contents {
@@ -100,6 +102,7 @@ impl Contents {
             scale_source: scaling.source(),
             hints: settings.hints.clone(),
             warnings,
+            by_bare_path: OnceLock::new(),
         })
     }
 

@@ -47,7 +47,9 @@ pub fn locate(path: &Path) -> Result<Located> {
     if let Some(index) = index {
         let index = read_index(&folder, index)?;
         let shards: BTreeSet<_> = index.places.values().cloned().collect();
-        let is_stale = has(SINGLE_FILE) && !shards.iter().any(|shard| folder.join(shard).exists());
+        // mlx-vlm's conversions come with the index of the model that they were made from.
+        let is_stale = (has(SINGLE_FILE) || series(&files).is_some())
+            && !shards.iter().any(|shard| folder.join(shard).exists());
         if !is_stale {
             if has(SINGLE_FILE) && !shards.contains(SINGLE_FILE) {
                 warnings.push(format!(
@@ -58,8 +60,10 @@ pub fn locate(path: &Path) -> Result<Located> {
             }
             return Ok(Located { folder, shards, index: Some(index), warnings });
         }
-        warnings
-            .push(format!("no shard named by {} exists, so {SINGLE_FILE} was read", index.file));
+        warnings.push(format!(
+            "no shard named by {} exists, so the weights beside it were read",
+            index.file
+        ));
     }
 
     let shards = if has(SINGLE_FILE) {

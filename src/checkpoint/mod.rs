@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 pub use catalog::Catalog;
 pub(crate) use catalog::Entry;
-pub(crate) use locate::{Index, SINGLE_FILE};
+pub(crate) use locate::{INDEX, Index, SINGLE_FILE};
 
 use crate::error::{ErrorKind, Problems, Result, ensure, error, printable};
 use crate::format::header::{self, Header, Stored};

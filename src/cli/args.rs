@@ -148,7 +148,7 @@ pub struct ResultArgs {
     pub dequantize: bool,
     /// Store the quantised weights that change with this many bits: 2, 3, 4, 5, 6 or 8
     #[arg(long, value_name = "N", conflicts_with = "dequantize", value_parser = values::bits)]
-    pub bits: Option<u8>,
+    pub bits: Option<usize>,
     #[command(flatten)]
     pub part: PartArgs,
 }

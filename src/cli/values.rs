@@ -77,7 +77,7 @@ impl From<Dialect> for lorafuse::Dialect {
     }
 }
 
-pub fn bits(text: &str) -> Result<u8, &'static str> {
+pub fn bits(text: &str) -> Result<usize, &'static str> {
     text.parse()
         .ok()
         .filter(|bits| [2, 3, 4, 5, 6, 8].contains(bits))

@@ -1,6 +1,6 @@
 //! `lorafuse verify`.
 
-use lorafuse::{Checkpoint, Finding};
+use lorafuse::{Checkpoint, DType, Finding};
 use serde_json::json;
 
 use super::args::VerifyArgs;
@@ -18,7 +18,13 @@ pub fn run(args: &VerifyArgs) -> Result<Outcome, Failure> {
     let source = Source::of(&args.fused)?;
     let mut opening = Opening::of(&args.inputs, need)?;
     let fused = opening.open_model(Ok(source), need);
-    let mut fusion = args.inputs.fusion();
+    // Small-float formats can only be fused dense. The storage that counts is the fused model's own.
+    let has_small_floats = opening.base.iter().map(|base| base.item.catalog()).any(|catalog| {
+        catalog
+            .names()
+            .any(|name| name.ends_with(".scales") && catalog.dtype(name) == Some(DType::U8))
+    });
+    let mut fusion = args.inputs.fusion().dequantize(has_small_floats);
     if let Some(threads) = args.threads {
         fusion = fusion.threads(threads.into());
     }

@@ -147,14 +147,14 @@ impl Group {
         })?;
         let report = export.report(&self.total(&sums)?)?;
 
-        let mut is_published = false;
+        // Held until the others have been told, as removing an earlier output can take long.
+        let mut published = None;
         let announced = together(link, Phase::Publish, |_| {
-            staging.map(|staging| export.publish(staging)).transpose()?;
-            is_published = is_first;
+            published = staging.map(|staging| export.publish(staging)).transpose()?;
             Ok(((), String::new()))
         });
         // The output is whole by now, whoever has stopped listening.
-        if is_published { Ok(report) } else { announced.map(|_| report) }
+        if published.is_some() { Ok(report) } else { announced.map(|_| report) }
     }
 
     /// Sends a tensor, such as a stage's activations. On the ring, `to` must be a neighbour; the

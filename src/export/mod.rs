@@ -23,7 +23,8 @@ use crate::{Checkpoint, Plan, Report};
 
 const CHECKPOINT: Replaceable = ("a checkpoint folder", |files| {
     let has = |test: fn(&str) -> bool| files.iter().any(|file| test(file));
-    has(|file| file.starts_with("model") && file.ends_with(".safetensors"))
+    has(|file| file.ends_with(".safetensors"))
+        && has(|file| file.starts_with("model") || file == config::FILE)
         && !has(|file| file.starts_with("adapter"))
 });
 
@@ -89,7 +90,7 @@ impl Plan {
         let staging = export.stage()?;
         let sums = export.write(staging.folder(), (0, 1), &|| Ok(()))?;
         let report = export.report(&sums)?;
-        export.publish(staging)?;
+        export.publish(staging).map(drop)?;
         Ok(report)
     }
 }
@@ -156,7 +157,7 @@ impl<'a> Export<'a> {
         self.side.write(staging.folder())?;
         let writer = Writer::new(staging.folder(), &self.shards);
         writer.create_files()?;
-        writer.flush()?;
+        writer.flush(&|| Ok(()))?;
         Ok(staging)
     }
 
@@ -178,7 +179,7 @@ impl<'a> Export<'a> {
             Control { progress: self.options.progress.as_deref(), proceed: &proceed, share };
         let sums =
             exec::run(&self.plan.fusion, &self.shards.steps, self.checkpoint, &writer, control)?;
-        writer.flush()?;
+        writer.flush(&proceed)?;
         Ok(sums)
     }
 
@@ -190,7 +191,7 @@ impl<'a> Export<'a> {
         Ok(report)
     }
 
-    pub fn publish(&self, staging: Staging) -> Result<()> {
+    pub fn publish<'s>(&self, staging: Staging<'s>) -> Result<Staging<'s>> {
         self.options.proceed()?;
         tracing::debug!(destination = ?self.destination.path(), "publishing");
         staging.publish()

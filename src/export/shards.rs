@@ -73,8 +73,10 @@ impl<'a> Shards<'a> {
 
         let mut steps: Vec<_> = plan.steps.iter().collect();
         steps.sort_by_key(|step| places[&step.name]);
-        let index = checkpoint.index.as_ref().map(|index| {
-            let mut metadata = index.metadata.clone();
+        // transformers finds shards only through an index.
+        let given = checkpoint.index.as_ref();
+        let index = (given.is_some() || checkpoint.shards.len() > 1).then(|| {
+            let mut metadata = given.map(|index| index.metadata.clone()).unwrap_or_default();
             metadata.insert("total_size".into(), plan.report.bytes.into());
             let is_reshaped =
                 |step: &&Step| !matches!(&step.source, Source::Base(name) if *name == step.name);
@@ -87,7 +89,10 @@ impl<'a> Shards<'a> {
                 ("metadata".into(), metadata.into()),
                 ("weight_map".into(), json!(map)),
             ]);
-            (index.file.clone(), json::to_text(&fields))
+            (
+                given.map_or(crate::checkpoint::INDEX, |index| &index.file).to_owned(),
+                json::to_text(&fields),
+            )
         });
         Self { files, places, steps, index }
     }

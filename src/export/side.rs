@@ -14,22 +14,17 @@ use crate::{Checkpoint, adapter};
 
 /// Folders that hold the unfused model in another format, or no part of the model.
 const FOLDERS: [&str; 6] = ["onnx", "openvino", "coreml", ".git", ".cache", ".huggingface"];
-const EXTENSIONS: [&str; 16] = [
+const EXTENSIONS: [&str; 11] = [
     "safetensors",
-    "pt",
-    "pth",
     "ckpt",
     "h5",
     "msgpack",
-    "onnx",
-    "onnx_data",
     "gguf",
     "ggml",
     "ot",
     "tflite",
     "mlmodel",
     "mlpackage",
-    "npz",
     "nemo",
 ];
 
@@ -73,7 +68,12 @@ impl SideFiles {
                 side.left_out.insert(relative);
                 continue;
             }
-            let kind = entry.or_cannot("read", &path)?.file_type();
+            let cause = |error: walkdir::Error| {
+                error
+                    .into_io_error()
+                    .unwrap_or_else(|| std::io::Error::other("it links to a folder above it"))
+            };
+            let kind = entry.map_err(cause).or_cannot("read", &path)?.file_type();
             if kind.is_file() {
                 side.files.insert(relative, Content::Copy(path));
             } else if !kind.is_dir() {
@@ -111,8 +111,22 @@ fn is_left_out(checkpoint: &Checkpoint, relative: &Path) -> bool {
     let is_nested = relative.iter().nth(1).is_some();
     let stem = name.strip_suffix(".index.json").unwrap_or(&name);
     let extension = crate::names::leaf(stem);
-    let is_weights = stem.contains('.')
-        && (EXTENSIONS.contains(&extension) || (extension == "bin" && stem.contains("model")));
+    // These also hold a model's small extras, such as a table of speakers.
+    let is_generic = ["bin", "pt", "pth", "npz"].contains(&extension);
+    let is_like_weights = || {
+        let own: u64 = checkpoint
+            .shards
+            .values()
+            .filter_map(|shard| Some(shard.tensors.first()?.input.len()))
+            .sum();
+        ["model", "consolidated", "weights", "optimizer", "adapter"]
+            .iter()
+            .any(|word| stem.contains(word))
+            || fs::metadata(checkpoint.path().join(relative)).is_ok_and(|file| file.len() > own / 4)
+    };
+    let is_weights = stem.contains(".onnx")
+        || (stem.contains('.') && EXTENSIONS.contains(&extension))
+        || (is_generic && is_like_weights());
 
     // sentence-transformers keeps further modules in folders such as `2_Dense`, and other models
     // keep a codec or a second tower in a folder. Their weights are their own.

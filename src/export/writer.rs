@@ -43,11 +43,13 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// Returns once all that was written is on the disk.
-    pub fn flush(&self) -> Result<()> {
+    /// Returns once all that was written is on the disk, asking `proceed` before each file.
+    pub fn flush(&self, proceed: &dyn Fn() -> Result<()>) -> Result<()> {
         let open = std::mem::take(&mut *self.open.lock().unwrap_or_else(PoisonError::into_inner));
-        open.into_iter()
-            .try_for_each(|(index, file)| file.sync_all().or_cannot("write", &self.path(index)))
+        open.into_iter().try_for_each(|(index, file)| {
+            proceed()?;
+            file.sync_all().or_cannot("write", &self.path(index))
+        })
     }
 
     /// Has the disk start now, and not at the final flush, and frees the pages that it is done with.

@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
@@ -57,6 +58,8 @@ impl Destination {
 
     /// Refuses a destination whose replacement would take this input with it.
     pub fn check_spares(&self, input: &Path) -> Result<()> {
+        // By identity and not by path, as one folder can be mounted in two places.
+        let own = identity(&self.path);
         // The input itself may be a link that lies in the destination, or lead into it.
         let link = input
             .parent()
@@ -68,7 +71,7 @@ impl Destination {
                 .ok()
                 .into_iter()
                 .chain(link)
-                .any(|real| real.starts_with(&self.path)),
+                .any(|real| own.is_some() && real.ancestors().any(|path| identity(path) == own)),
             Destination,
             "the output {} is or holds the input {}; choose another output",
             self.path.display(),
@@ -89,9 +92,27 @@ impl Destination {
             Destination,
             "{path} is a file, and --overwrite replaces only {what}; choose another output"
         );
+        let device = |path: &Path| identity(path).map(|(device, _)| device);
+        ensure!(
+            device(&self.path) == device(&self.anchor),
+            Destination,
+            "{path} is a mount point, which cannot be replaced; choose a folder inside it"
+        );
+        let files = super::folder::list(&self.path)?;
+        let is_training = |name: &&str| {
+            name.starts_with("checkpoint-")
+                || self.path.join(name).join("adapter_config.json").exists()
+        };
+        let mut work = files.iter().map(String::as_str).filter(is_training).chain([".git"]);
+        if let Some(name) = work.find(|name| self.path.join(name).exists()) {
+            return Err(error!(
+                Destination,
+                "{path} also holds {name}, which --overwrite would delete; choose another output"
+            ));
+        }
         let is_empty = fs::read_dir(&self.path).or_cannot("list", &self.path)?.next().is_none();
         ensure!(
-            is_empty || test(&super::folder::list(&self.path)?),
+            is_empty || test(&files),
             Destination,
             "{path} is not {what}, which is all that --overwrite replaces; choose another output"
         );
@@ -166,6 +187,11 @@ impl Destination {
     }
 }
 
+/// The device and the inode.
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    path.symlink_metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
 /// Waits a little for a lock. Another program could hold it for ever.
 fn wait_for(file: &File) -> bool {
     (0..50).any(|_| {
@@ -192,8 +218,9 @@ impl Staging<'_> {
         self.work.path().file_name().unwrap_or_default().to_string_lossy().into_owned()
     }
 
-    /// Moves the folder into place. Its files must have been flushed.
-    pub fn publish(mut self) -> Result<()> {
+    /// Moves the folder into place. Its files must have been flushed. Dropping the result removes
+    /// what the folder replaced.
+    pub fn publish(mut self) -> Result<Self> {
         let (from, to) = (self.folder.clone(), &self.destination.path);
         for entry in walkdir::WalkDir::new(&from)
             .into_iter()
@@ -224,7 +251,10 @@ impl Staging<'_> {
             {
                 Err(self.destination.exists())
             }
-            moved => moved.or_cannot("move the result to", to).map(|()| flush_folder(parent)),
+            moved => moved.or_cannot("move the result to", to).map(|()| {
+                flush_folder(parent);
+                self
+            }),
         }
     }
 

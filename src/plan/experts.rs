@@ -1,5 +1,7 @@
 //! Mixtures of experts, whose weights one tool stacks, another splits, and a third fuses.
 
+use std::cell::Cell;
+
 use super::quantization::describe;
 use super::resolve::Resolver;
 use crate::adapter::contents::Contents;
@@ -215,11 +217,14 @@ pub struct Placer<'a> {
     adapter: &'a Contents,
     /// Whether PEFT's products are `[in, out]`, if any expert matrix is oblong and so shows it.
     are_flipped: Option<bool>,
+    /// Set once an orientation has been taken for granted that the files do not prove.
+    pub has_assumed: Cell<bool>,
 }
 
 impl<'a> Placer<'a> {
     pub fn new(catalog: &'a Catalog, resolver: &'a Resolver<'a>, adapter: &'a Contents) -> Self {
-        let placer = Self { catalog, resolver, adapter, are_flipped: None };
+        let placer =
+            Self { catalog, resolver, adapter, are_flipped: None, has_assumed: Cell::new(false) };
         let evidence = adapter.targets.iter().find_map(|target| {
             let Change::Experts(experts @ Experts { is_interleaved: true, .. }) = &target.change
             else {
@@ -338,6 +343,7 @@ impl<'a> Placer<'a> {
             !is_in_out && matches!(block.home(Projection::Down), Some(Home::Separate(..)));
         match (hints.peft_version, hints.is_development_build) {
             (Some(version), is_early) if version > CHANGE || (version == CHANGE && !is_early) => {
+                self.has_assumed.set(self.has_assumed.get() || block.is_gpt_oss());
                 Ok(is_llama4)
             }
             (Some(version), _) if version < CHANGE && is_out_in => Ok(true),

@@ -50,7 +50,8 @@ impl Fusion {
         self
     }
 
-    /// Stores every `F32`, `F16` and `BF16` tensor, touched or not, as this one of them.
+    /// Stores every `F32`, `F16` and `BF16` tensor, touched or not, as this one of them. Untouched
+    /// vectors that a 16-bit model keeps in `F32`, such as a router's bias, stay as they are.
     pub fn dtype(mut self, dtype: DType) -> Self {
         self.request.dtype = Some(dtype);
         self
@@ -63,8 +64,8 @@ impl Fusion {
     }
 
     /// Stores the quantised weights that an adapter changes with this many bits: 2, 3, 4, 5, 6 or 8.
-    pub fn bits(mut self, bits: u8) -> Self {
-        self.request.bits = Some(bits.into());
+    pub fn bits(mut self, bits: usize) -> Self {
+        self.request.bits = Some(bits);
         self
     }
 
@@ -87,7 +88,7 @@ impl Fusion {
     }
 
     /// Checks everything that names, shapes and configs can show, and reports all problems together.
-    /// It reads no file and computes nothing.
+    /// It computes nothing, and reads a file only to compare two adapters' copies of one frozen weight.
     pub fn plan(&self, catalog: &Catalog) -> Result<Plan> {
         for (_, scale) in &self.adapters {
             ensure!(

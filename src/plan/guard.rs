@@ -134,10 +134,13 @@ impl Guard<'_> {
 
         // Another adapter's change is measured against the base, and not against this tensor.
         let is_base_needed = !is_frozen && placed.iter().any(|other| other.adapter != adapter);
+        // What training changed is an update like any other, which rounding could lose unseen.
+        let is_rounded =
+            !is_frozen && ![tensor.dtype, DType::F32].map(Storage::Dense).contains(&step.to);
         if is_real
             && is_in_base
             && tensor.shape == step.shape
-            && (strength != 1.0 || is_base_needed)
+            && (strength != 1.0 || is_base_needed || is_rounded)
         {
             let update = Update::Replace(Matrix::with_cols(tensor, step.cols));
             let rows = 0..step.rows();

@@ -1,4 +1,4 @@
-//! The planner. It sees names, shapes, types and configs, and does no arithmetic and no I/O.
+//! The planner. It sees names, shapes, types and configs, and does no arithmetic.
 
 mod conversion;
 mod experts;

@@ -114,6 +114,12 @@ impl Placing<'_> {
                     });
                 }
             }
+            if scope.experts.has_assumed.get() {
+                self.warnings.insert(format!(
+                    "{}: its expert factors are square, and are read as PEFT writes them under transformers 5; if transformers 4 trained it, they are the other way round, so merge it with PEFT",
+                    contents.label()
+                ));
+            }
         }
         self.verdict.report(self.policy, problems);
         placements

@@ -10,10 +10,11 @@ use super::resolve::Resolver;
 use super::sizes::Sizes;
 use super::stack::Stack;
 use super::stage::Filter;
-use super::step::{Source, Step};
+use super::step::{Edit, Source, Step};
 use super::tying::{self, Ends, Outcome};
 use super::{Action, Fusion, Plan, Report, TensorReport};
 use crate::adapter::Member;
+use crate::adapter::update::Update;
 use crate::checkpoint::config::{Config, for_each_level};
 use crate::error::{Problems, Result, printable};
 use crate::storage::Storage;
@@ -169,7 +170,16 @@ fn make_steps(
             guard.step(key, origin, placements.get(key).map_or(&[], Vec::as_slice))
         } else {
             catalog.describe(key).and_then(|(dtype, shape)| {
-                Ok(guard::carry(key, dtype, shape, request.storage(Storage::Dense(dtype), false)?))
+                // A 16-bit model keeps vectors such as a router's bias in F32 because it needs to.
+                let is_pinned =
+                    dtype == DType::F32 && guard.usual_dtype != dtype && shape.len() < 2;
+                let from = Storage::Dense(dtype);
+                Ok(guard::carry(
+                    key,
+                    dtype,
+                    shape,
+                    if is_pinned { from } else { request.storage(from, false)? },
+                ))
             })
         };
         // All the tensors of an absent shard have one and the same problem.
@@ -222,10 +232,12 @@ fn usual_dtype(catalog: &Catalog) -> DType {
 }
 
 fn describe(step: &Step, catalog: &Catalog) -> Option<TensorReport> {
+    let is_replacement = |edit: &Edit| matches!(edit.update, Update::Replace(_));
     let action = match step.source {
         _ if !catalog.has(&step.name) => Action::Added,
         Source::Saved(_) => Action::Replaced,
         Source::Base(_) if step.edits.is_empty() => return None,
+        Source::Base(_) if step.edits.iter().any(is_replacement) => Action::Replaced,
         Source::Base(_) => Action::Updated,
     };
     Some(TensorReport {

@@ -102,6 +102,16 @@ pub fn describe(catalog: &Catalog, key: &str) -> Result<(Storage, Vec<usize>)> {
             found.map_or("missing".into(), |(dtype, shape)| format!("{dtype} {shape:?}"))
         );
     }
+    let is_known =
+        |name: &&str| ["weight", "scales", "biases", "bias"].contains(&names::leaf(name));
+    if let Some(other) =
+        catalog.names_in(module).find(|name| names::parent(name) == module && !is_known(name))
+    {
+        bail!(
+            Unsupported,
+            "the quantised {key} comes with {other}, which lorafuse cannot decode it with; use the unquantised model, and quantise the result"
+        );
+    }
     let has_stray_biases =
         !matches!(storage, Storage::Affine { .. }) && catalog.has(&names::join(module, "biases"));
     ensure!(

@@ -11,6 +11,8 @@ pub struct Stack {
     /// What comes before a layer's number.
     prefix: String,
     pub count: usize,
+    /// One more than the highest number in the keys.
+    pub stored: usize,
 }
 
 impl Catalog {
@@ -48,7 +50,9 @@ impl Stack {
         let remedy = "choose each stage's tensors by name, with Stage::matching";
         match Vec::from_iter(stacks)[..] {
             // Layers past the stated count, which predict further tokens, are extras of the last.
-            [(prefix, count)] => Ok(Self { prefix: prefix.into(), count: stated.unwrap_or(count) }),
+            [(prefix, count)] => {
+                Ok(Self { prefix: prefix.into(), count: stated.unwrap_or(count), stored: count })
+            }
             [] => bail!(Unsupported, "the model has no numbered layers; {remedy}"),
             ref several => {
                 let prefixes: Vec<_> = several.iter().map(|(prefix, _)| *prefix).collect();

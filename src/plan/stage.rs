@@ -68,6 +68,12 @@ impl Stage {
             InvalidArgument,
             "the model has {layers} layers, too few for {count} stages"
         );
+        ensure!(
+            !catalog.is_whole || stack.stored >= layers,
+            InvalidCheckpoint,
+            "config.json gives {layers} layers, and the checkpoint has {}; use the whole model, with its own config",
+            stack.stored
+        );
         let even = |index: usize| index * (layers / count) + index.min(layers % count);
         Ok(match split {
             Split::Even => Self::layers(even(index)..even(index + 1)),
@@ -179,8 +185,23 @@ impl Filter<'_> {
 
 /// Whether a tensor outside the layers is used before them.
 fn is_for_first(key: &str) -> bool {
-    let starts =
-        ["emb", "wte", "wpe", "shared", "project_in", "per_layer", "altup_projections", "mlp1"];
+    let starts = [
+        "emb",
+        "wte",
+        "wpe",
+        "shared",
+        "project_in",
+        "per_layer",
+        "altup_projections",
+        "mlp1",
+        "aligner",
+        "qformer",
+        "query_tokens",
+        "language_projection",
+        "projector",
+        "sam_model",
+        "view_sep",
+    ];
     let is_input = key
         .split('.')
         .any(|part| part.contains("embed") || starts.iter().any(|start| part.starts_with(start)));

@@ -128,6 +128,28 @@ fn what_a_format_cannot_hold_is_refused_by_name() {
     let gains = [(format!("{Q}.ia3_l"), Random(3).array(&[HIDDEN, 1], 1.0).f32())].into();
     let ia3 = open(Folder::peft(&gains, &json!({"peft_type": "IA3"})));
     refused(save(&[(&ia3, 1.0)], Peft), ErrorKind::Unsupported, &[Q, "IA3"]);
+    let drafts = [
+        (json!({"peft_type": "LOHA"}), &["hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"][..]),
+        (json!({"peft_type": "LOKR"}), &["lokr_w1", "lokr_w2"]),
+        (json!({"trainable_token_indices": [0, 1]}), &["trainable_tokens_delta"]),
+        (json!({"target_parameters": ["q_proj.weight"]}), &["lora_A.weight", "lora_B.weight"]),
+    ];
+    for (config, roles) in drafts {
+        let mut draft = Draft::peft(config);
+        roles.iter().for_each(|role| drop(draft.add(&format!("{Q}.{role}"), &[2, 2])));
+        refused(
+            open(draft.save()).save(&output, Peft, &SaveOptions::new().overwrite(true)),
+            ErrorKind::Unsupported,
+            &[Q],
+        );
+    }
+    let bias =
+        with(&format!("{Q}.lora_B.bias"), Random(3).array(&[HIDDEN], 1.0).f32(), "lora_bias");
+    refused(
+        bias.save(&output, Peft, &SaveOptions::new().overwrite(true)),
+        ErrorKind::Unsupported,
+        &[Q],
+    );
     assert!(snapshot(&output).is_empty());
 
     let copy = with(key, model.tensors[key].clone(), "inference_mode");

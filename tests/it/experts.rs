@@ -241,6 +241,25 @@ fn square_factors_are_oriented_by_the_version_of_peft_or_refused() {
 }
 
 #[test]
+fn square_factors_go_the_other_way_on_llama_4_and_warn_on_gpt_oss() {
+    for (model_type, is_flipped) in [("llama4_text", true), ("gpt_oss", false)] {
+        let (mut model, mut mixture) = base(EXPERTS, WIDTH, Form::GptOss);
+        model.config["model_type"] = model_type.into();
+        let mut draft =
+            Draft::peft(json!({"target_parameters": ["down_proj"], "peft_version": "0.22.0"}));
+        for (expert, product) in
+            mixture.iter_mut().zip(interleaved(&mut draft, "", [WIDTH; 2], is_flipped))
+        {
+            expert[2] = expert[2].plus(1.5, &product);
+        }
+        draft.assert_gives(&model, store(&mixture, Form::GptOss));
+        let fused = draft.fuse(&model).unwrap();
+        let warnings = fused.report().unwrap().warnings();
+        assert_eq!(warnings.iter().any(|warning| warning.contains("transformers 4")), !is_flipped);
+    }
+}
+
+#[test]
 fn a_whole_stack_is_cut_into_separate_experts() {
     let mut draft = Draft::mlx("full");
     let whole = draft.add(&format!("{BLOCK}.switch_mlp.up_proj.weight"), &[EXPERTS, 5, WIDTH]);

@@ -165,6 +165,36 @@ fn a_dtype_converts_every_float_tensor_and_nothing_else() {
 }
 
 #[test]
+fn a_dtype_spares_the_vectors_that_a_16_bit_model_keeps_in_f32() {
+    let (mut model, key) =
+        (Model::llama(1, DType::F16), "model.layers.0.mlp.gate.e_score_correction_bias");
+    model.tensors.insert(key.into(), Random(1).array(&[5], 7.0).f32());
+    let narrowed =
+        |model: &Model| fuse_with(&model.save(), Fusion::new().dtype(DType::BF16)).unwrap();
+    assert_eq!(narrowed(&model).get(key), Some(&model.tensors[key]));
+    assert!(
+        narrowed(&Model::llama(1, DType::F32))
+            .iter()
+            .all(|(_, tensor)| tensor.dtype() == DType::BF16)
+    );
+}
+
+#[test]
+fn a_whole_series_of_shards_outranks_an_index_of_absent_ones() {
+    let mut job = Job::new();
+    job.base = Folder::sharded(&job.model.tensors, &job.model.config, |name| name.len() % 2);
+    for shard in 0..2 {
+        let renamed = format!("model-0000{}-of-00002.safetensors", shard + 1);
+        fs::rename(job.base.join(&format!("model-{shard}.safetensors")), job.base.join(&renamed))
+            .unwrap();
+    }
+    assert!(job.run().unwrap().warnings()[0].contains("no shard named by"));
+    job.assert_fused();
+    let index = read_json(job.out().join("model.safetensors.index.json"));
+    assert_eq!(index["weight_map"]["lm_head.weight"], "model-00001-of-00002.safetensors");
+}
+
+#[test]
 fn a_result_that_is_not_finite_is_refused_and_leaves_nothing() {
     let mut job = Job::of(Model::llama(2, DType::F16));
     job.lora.scale = 1e6;
@@ -204,7 +234,8 @@ fn side_files_are_copied_through_links_and_other_weights_are_listed() {
         .write(".gitattributes", "*")
         .write("1_Pooling/config.json", "{}")
         .write("2_Dense/pytorch_model.bin", "dense")
-        .write("training_args.bin", "args");
+        .write("training_args.bin", "args")
+        .write("spk_dict.pt", "speakers");
     job.base
         .write("codec/model.safetensors", safetensors(&own.tensors, json!({})))
         .write("original/params.json", "{}");
@@ -213,6 +244,8 @@ fn side_files_are_copied_through_links_and_other_weights_are_listed() {
         "adapter_config.json",
         "consolidated.safetensors",
         "copy/model.safetensors",
+        "llama.pt",
+        "model.onnx.data",
         "onnx",
         "original/consolidated.00.pth",
         "pytorch_model.bin",
@@ -236,6 +269,7 @@ fn side_files_are_copied_through_links_and_other_weights_are_listed() {
         "config.json",
         "linked/inner.txt",
         "original/params.json",
+        "spk_dict.pt",
         "tokenizer.json",
         "training_args.bin",
     ];
@@ -272,6 +306,13 @@ fn overwriting_takes_the_flag_and_replaces_only_a_checkpoint() {
     assert_eq!(snapshot(&job.place), before);
 
     job.place.write("out/model.safetensors", "old");
+    for (folder, file) in
+        [(".git", "HEAD"), ("checkpoint-500", "optimizer.pt"), ("best", "adapter_config.json")]
+    {
+        job.place.write(&format!("out/{folder}/{file}"), "work");
+        refused(job.overwrite(job.out()), ErrorKind::Destination, &["also holds", folder]);
+        fs::remove_dir_all(job.out().join(folder)).unwrap();
+    }
     job.overwrite(job.out()).unwrap();
     job.assert_fused();
     assert!(!job.out().join("notes.txt").exists());

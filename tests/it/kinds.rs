@@ -172,6 +172,39 @@ fn lokr_adds_a_kronecker_product_of_whole_or_factored_sides() {
 }
 
 #[test]
+fn lokr_on_a_one_dimensional_kernel_follows_torchs_kron_of_unequal_ranks() {
+    let (model, mut draft) =
+        (single("w.weight", &[6, 10, 4]), Draft::peft(json!({"peft_type": "LOKR"})));
+    let (w1, w2) = (draft.add("w.lokr_w1", &[2, 5]), draft.add("w.lokr_w2", &[3, 2, 4]));
+    // kron([1, 2, 5], [3, 2, 4]) is [3, 4, 20], which PEFT then reshapes.
+    let value = |i: usize, at: usize| {
+        let (j, k) = (at / 20, at % 20);
+        w1.at(j / 2, k / 4) * w2.at(i, j % 2 * 4 + k % 4)
+    };
+    check(&model, &draft, model.updated("w.weight", &Nd::from_fn(3, 80, value).reshaped(&[6, 40])));
+}
+
+#[test]
+fn loha_expands_the_cores_of_a_convolution() {
+    let (model, mut draft) =
+        (single("w.weight", &[5, 3, 2, 4]), Draft::peft(json!({"peft_type": "LOHA"})));
+    let [one, two] = [1, 2].map(|side| {
+        let core = draft.add(&format!("w.hada_t{side}"), &[2, 2, 2, 4]);
+        let a = draft.add(&format!("w.hada_w{side}_a"), &[2, 5]);
+        let b = draft.add(&format!("w.hada_w{side}_b"), &[2, 3]);
+        Nd::from_fn(5, 24, |out, at| {
+            let term = |(i, j)| core.at(i, j * 8 + at % 8) * a.at(i, out) * b.at(j, at / 8);
+            [(0, 0), (0, 1), (1, 0), (1, 1)].map(term).iter().sum()
+        })
+    });
+    check(
+        &model,
+        &draft,
+        model.updated("w.weight", &Nd::from_fn(5, 24, |r, c| one.at(r, c) * two.at(r, c))),
+    );
+}
+
+#[test]
 fn trainable_tokens_replace_rows_in_the_order_of_the_config() {
     let (model, tokens) = (single("wte.weight", &SHAPES[1]), [1049, 3, 600]);
     let mut draft = Draft::peft(json!({"trainable_token_indices": tokens}));

@@ -186,7 +186,7 @@ fn bits_changes_touched_tensors_only_and_every_description_of_them() {
     let want = unpack(&base, Q).plus(1.0, &lora.update(Q));
     for bits in [3, 6, 8] {
         let result = fused(&base, &lora.peft(), Fusion::new().bits(bits)).unwrap();
-        assert_within_a_step(&unpack(&result, Q), &want, bits.into(), 64);
+        assert_within_a_step(&unpack(&result, Q), &want, bits, 64);
         assert_eq!(unpack(&result, OTHER), unpack(&base, OTHER));
         let (config, described) = (
             config(&result),
@@ -311,6 +311,23 @@ fn embeddings_experts_dora_and_saved_tensors_stay_quantised() {
 }
 
 #[test]
+fn a_slightly_retrained_whole_tensor_is_an_update_that_is_kept_and_measured() {
+    let change = Random(4).array(&SHAPE, 1.0);
+    let retrained = |base: &WeightMap, size: f64| {
+        let saved = unpack(base, Q).plus(size, &change);
+        let adapter = Folder::peft(
+            &[(format!("{Q}.weight"), saved.f32())].into(),
+            &json!({"peft_type": "LORA", "modules_to_save": ["q_proj"]}),
+        );
+        fused(base, &adapter, Fusion::new().min_retained(0.9))
+    };
+    let base = packed(4, 64, DType::F16).map();
+    let moved = unpack(&retrained(&base, 0.02).unwrap(), Q).plus(-1.0, &unpack(&base, Q));
+    assert!((dot(&moved, &change) / dot(&change, &change) / 0.02 - 1.0).abs() < 0.05);
+    refused(retrained(&dense(SHAPE).map(), 1e-4), ErrorKind::UpdateLost, &[Q]);
+}
+
+#[test]
 fn a_lost_update_is_a_warning_or_on_request_a_failure() {
     // Far below the spacing of bfloat16.
     let (base, adapter, out) = (dense(SHAPE).save(), lora(1e-4, 1).peft(), Folder::new());
@@ -413,6 +430,10 @@ fn a_config_that_does_not_describe_the_tensors_is_refused() {
     let set = |field: &'static str, value: Value| {
         move |model: &mut Model| model.config["quantization"][field] = value.clone()
     };
+    let global_scale = |model: &mut Model| {
+        drop(model.tensors.insert(format!("{Q}.global_scale"), Random(1).array(&[1], 1.0).f32()))
+    };
+    refused(attempt(&global_scale), ErrorKind::Unsupported, &["global_scale"]);
     refused(attempt(&set("bits", json!(8))), ErrorKind::InvalidCheckpoint, &[Q, "8-bit"]);
     refused(attempt(&set("group_size", json!(32))), ErrorKind::InvalidCheckpoint, &[Q, "group 32"]);
     refused(attempt(&set("bits", json!(7))), ErrorKind::Unsupported, &["7 bits"]);

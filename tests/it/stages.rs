@@ -118,7 +118,7 @@ fn the_ends_own_what_is_outside_the_layers_unless_it_is_replicated() {
     let extra = [
         "vision_tower.encoder.blocks.0.w.weight",
         "vision_tower.encoder.blocks.7.w.weight",
-        "multi_modal_projector.linear_1.weight",
+        "projector.linear_1.weight",
     ];
     model.tensors.extend(extra.map(|name| (name.into(), Random(3).array(&[2], 1.0).f32())));
     let base = model.save();
@@ -139,6 +139,18 @@ fn the_ends_own_what_is_outside_the_layers_unless_it_is_replicated() {
         fuse_with(&base, Fusion::new().stage(Stage::layers(2..4))),
         ErrorKind::InvalidArgument,
         &["2..4", "0..3"],
+    );
+}
+
+#[test]
+fn a_config_with_more_layers_than_the_checkpoint_is_not_split() {
+    let mut model = Model::llama(2, DType::F32);
+    model.config["num_hidden_layers"] = 4.into();
+    let checkpoint = Checkpoint::open(model.save()).unwrap();
+    refused(
+        Stage::split(checkpoint.catalog(), 0, 2, Split::Even),
+        ErrorKind::InvalidCheckpoint,
+        &["4 layers", "has 2"],
     );
 }
 

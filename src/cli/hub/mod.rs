@@ -88,7 +88,7 @@ impl Hub {
             if !doubtful.is_empty() {
                 let (id, files) = (snapshot.id(), listed(doubtful));
                 self.warnings.push(format!(
-                    "weights in sub-folders of {id} were not fetched ({files}); if the model needs them, fetch it with `hf download` and give its folder"
+                    "further weights of {id} were not fetched ({files}); if the model needs them, fetch it with `hf download` and give its folder"
                 ));
             }
             return snapshot.complete(&[side, shards].concat());

@@ -103,7 +103,7 @@ pub fn no_model(snapshot: &Snapshot) -> Error {
     Error::new(ErrorKind::Unsupported, message)
 }
 
-/// The files that an export copies, and weights in sub-folders that may or may not be among them.
+/// The files that an export copies, and further weights that may or may not be among them.
 pub fn side_files(snapshot: &Snapshot) -> (Vec<&str>, Vec<&str>) {
     let (mut side, mut doubtful) = (Vec::new(), Vec::new());
     for name in snapshot.files.keys().map(String::as_str) {
@@ -115,7 +115,9 @@ pub fn side_files(snapshot: &Snapshot) -> (Vec<&str>, Vec<&str>) {
             continue;
         } else if is_module || !is_weights(name) {
             side.push(name);
-        } else if is_nested && name.ends_with(".safetensors") {
+        } else if (is_nested && name.ends_with(".safetensors"))
+            || (!is_nested && name.ends_with(".pt"))
+        {
             doubtful.push(name);
         }
     }
