@@ -5,6 +5,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include "bridge.h"
@@ -48,7 +49,12 @@ class Lease {
     std::lock_guard lock(pool().mutex);
     auto& idle = pool().idle[device == mx::Device::gpu];
     if (idle.empty()) {
-      return mx::new_thread_unsafe_stream(device);
+      try {
+        return mx::new_thread_unsafe_stream(device);
+      } catch (const std::system_error& error) {
+        throw std::runtime_error(std::string("cannot start a thread (") + error.what() +
+                                 "); use fewer threads, or raise `ulimit -u` and `ulimit -v`");
+      }
     }
     mx::Stream stream = idle.back();
     idle.pop_back();
@@ -103,7 +109,7 @@ class Throwing final : public Allocator {
   Buffer malloc(size_t size) override {
     Buffer buffer = real_.malloc(size);
     if (!buffer.ptr() && size > 0) {
-      throw std::runtime_error("out of memory: cannot allocate " + std::to_string(size) + " bytes");
+      throw std::runtime_error("cannot allocate " + std::to_string(size) + " bytes");
     }
     return buffer;
   }

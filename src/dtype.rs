@@ -6,6 +6,8 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use safetensors::Dtype;
 
+use crate::error::{Result, zeros};
+
 macro_rules! dtypes {
     ($($(#[$doc:meta])* $ours:ident = $theirs:ident,)+) => {
         /// The type of a tensor's elements. Fusion computes on `F32`, `F16` and `BF16`; tensors of
@@ -98,18 +100,18 @@ impl DType {
     }
 
     /// Reads `count` values of a real type as f32, given a way to fill their bytes.
-    pub(crate) fn read_f32<E>(
+    pub(crate) fn read_f32(
         self,
         count: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
-    ) -> Result<Vec<f32>, E> {
+        fill: impl FnOnce(&mut [u8]) -> Result<()>,
+    ) -> Result<Vec<f32>> {
         debug_assert!(self.is_real());
-        let mut values = vec![0f32; count];
+        let mut values = zeros::<f32>(count)?;
         if self == Self::F32 {
             fill(bytemuck::cast_slice_mut(&mut values))?;
             return Ok(values);
         }
-        let mut halves = vec![0u16; count];
+        let mut halves = zeros::<u16>(count)?;
         fill(bytemuck::cast_slice_mut(&mut halves))?;
         if self == Self::F16 {
             bytemuck::cast_slice::<_, f16>(&halves).convert_to_f32_slice(&mut values);

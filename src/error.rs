@@ -7,7 +7,7 @@ use std::{fmt, io};
 /// The result of a call into this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, for programs. Messages may be reworded; kinds stay.
+/// What went wrong, for programs. Messages may be reworded; kinds stay, and so does their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -35,7 +35,9 @@ pub enum ErrorKind {
     UpdateLost,
     /// The destination exists or may not be replaced.
     Destination,
-    /// MLX refused or failed an operation, or memory ran out.
+    /// There is not enough memory for a tensor or a file's contents.
+    OutOfMemory,
+    /// MLX refused or failed an operation.
     Mlx,
     /// Another process of the group is absent, failed, stalled or disagrees.
     Distributed,
@@ -114,15 +116,34 @@ impl Error {
         self
     }
 
+    pub(crate) fn out_of_memory(cause: impl fmt::Display) -> Self {
+        let remedy = "free some, or work on one stage or with fewer threads";
+        Self::new(ErrorKind::OutOfMemory, format_args!("memory ran out ({cause}); {remedy}"))
+    }
+
     pub(crate) fn io(action: &str, path: &Path, error: &io::Error) -> Self {
         let (kind, remedy) = match error.kind() {
             io::ErrorKind::NotFound => (ErrorKind::NotFound, "; check the path"),
             io::ErrorKind::PermissionDenied => (ErrorKind::Io, "; check its permissions"),
-            io::ErrorKind::StorageFull => (ErrorKind::Io, "; free some space, or use another disk"),
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                (ErrorKind::Io, "; free some space, or use another disk")
+            }
+            io::ErrorKind::ReadOnlyFilesystem => (ErrorKind::Io, "; choose another output"),
+            io::ErrorKind::FileTooLarge => {
+                (ErrorKind::Io, "; raise `ulimit -f`, or use another file system")
+            }
             _ => (ErrorKind::Io, ""),
         };
         Self::new(kind, format_args!("cannot {action} {}: {error}{remedy}", path.display()))
     }
+}
+
+/// A vector whose size comes from a file. `vec!` would abort the process if it did not fit.
+pub(crate) fn zeros<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(count).map_err(|()| {
+        let bytes = count.saturating_mul(size_of::<T>());
+        Error::out_of_memory(format_args!("cannot allocate {bytes} bytes"))
+    })
 }
 
 /// Joins the problems of several errors, or gives `None` if there are none.

@@ -1,7 +1,7 @@
 //! One layer's low-rank update, applied beside the base weight and not fused into it.
 
-use crate::adapter::blend::{self, Term};
 use crate::adapter::matrix::{Dense, Recent};
+use crate::adapter::sum::{self, Term};
 use crate::adapter::update::{Change, Frame, Update};
 use crate::error::{Result, bail, ensure};
 use crate::mlx::Array;
@@ -48,7 +48,7 @@ impl Layer {
             );
         }
         let b = Dense { rows: b.len() / rank, cols: rank, values: b.into() };
-        Self::of(a, &b.transposed(), scale)
+        Self::of(a, &b.transposed()?, scale)
     }
 
     fn of(a: &[f32], transposed_b: &Dense, scale: f32) -> Result<Self> {
@@ -146,8 +146,8 @@ impl Adapter {
             "the adapter does not change {module}; `info().targets()` lists the modules that it does"
         );
         let rank = terms.iter().map(|term| term.pair.rank()).sum();
-        let scale = blend::common_scale(terms.iter());
-        let [b, a] = blend::concatenate(&terms, rank, scale, &Recent::default())?;
+        let scale = sum::common_scale(terms.iter());
+        let [b, a] = sum::concatenate(&terms, rank, scale, &Recent::default())?;
         Layer::of(&a.values, &b, scale as f32)
     }
 }

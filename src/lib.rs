@@ -65,12 +65,13 @@ pub use adapter::{
 pub use checkpoint::{Catalog, Checkpoint};
 pub use dtype::DType;
 pub use error::{Error, ErrorKind, Problem, Result};
+pub use exec::Progress;
 pub use export::ExportOptions;
 pub use layer::Layer;
 pub use load::load;
 pub use mlx::tensor::Tensor;
 pub use plan::{
-    Action, Conv1d, Fusion, Layout, Ownership, Plan, Quantization, Report, Split, Stage,
+    Action, Conv1dPolicy, Fusion, Layout, Ownership, Plan, Quantization, Report, Split, Stage,
     TensorReport,
 };
 pub use save::{SaveOptions, SaveReport};

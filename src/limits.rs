@@ -4,13 +4,17 @@
 pub const HEADER_BYTES: u64 = 100_000_000;
 /// A config or an index.
 pub const JSON_BYTES: u64 = 100_000_000;
+/// Entries of a config or an index, at all levels. Parsed, each takes about 100 bytes.
+pub const JSON_ENTRIES: usize = 1_000_000;
+/// Levels of nesting, as serde_json fixes them.
+pub const JSON_DEPTH: usize = 128;
 /// The pickle in an `adapter_model.bin`, which holds about 200 bytes for each tensor.
 pub const PICKLE_BYTES: u64 = 32_000_000;
 /// Operations in that pickle, about 35 for each tensor. They bound the memory that decoding takes.
 pub const PICKLE_OPERATIONS: usize = 4_000_000;
 /// The size of that file's non-contiguous tensors, which are copied, as a multiple of its own.
 pub const PICKLE_COPIES: u64 = 4;
-/// Tensors in one file or one checkpoint.
+/// Tensors in one file.
 pub const TENSORS: usize = 1_000_000;
 /// Axes of a tensor.
 pub const AXES: usize = 16;
@@ -22,6 +26,10 @@ pub const ROW_LENGTH: usize = 1 << 22;
 pub const RANK: usize = 1 << 16;
 /// The length of one pattern in an adapter's config.
 pub const PATTERN_BYTES: usize = 1 << 16;
+/// The memory that one takes once it is compiled.
+pub const PATTERN_COMPILED_BYTES: usize = 10 << 20;
+/// Patterns in one field. Plain names of one length, with their dots in the same places, count once.
+pub const PATTERNS: usize = 1024;
 /// Backtracking steps in one match of a pattern.
 pub const PATTERN_STEPS: usize = 100_000;
 /// Threads that one call may use.

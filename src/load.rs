@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::error::{Result, error, printable};
+use crate::error::{Result, error};
 use crate::exec::{self, Base, Control, Origin, Sink};
 use crate::mlx::Buffer;
 use crate::plan::quantization::is_packed;
@@ -33,7 +33,7 @@ impl Plan {
             checkpoint.tensor(&step.name).ok().map(|tensor| (tensor.input.path(), tensor.offset))
         });
         let (tensors, mut report) = self.compute(&steps, checkpoint)?;
-        report.warnings.extend(checkpoint.warnings.iter().map(|warning| printable(warning)));
+        report.warnings.extend(checkpoint.warnings.iter().cloned());
         let is_from_mlx = checkpoint.catalog().is_from_mlx;
         Ok(WeightMap {
             tensors,
@@ -68,6 +68,7 @@ impl Plan {
         steps: &[&Step],
         base: &dyn Base,
     ) -> Result<(BTreeMap<String, Tensor>, Report)> {
+        self.check_twins(base)?;
         let allocate = |part: Part| Ok((part.name, Buffer::new(part.dtype, &part.shape)?));
         let buffers = Buffers(
             steps.iter().flat_map(|step| step.outputs()).map(allocate).collect::<Result<_>>()?,

@@ -1,7 +1,7 @@
 //! Whether an adapter changes the token embedding and the head alike.
 //!
 //! The config cannot say: even with `ensure_weight_tying`, PEFT trains two separate pairs of factors
-//! on a 16-bit base. So the values are compared, here, and the planner needs no I/O.
+//! on a 16-bit base. So the values are compared, here, once for all plans.
 
 use super::matrix::{self, Matrix, Recent};
 use super::update::{Change, Frame, Pair, Target, Update};

@@ -109,7 +109,7 @@ impl TargetInfo {
     }
 
     /// The adapter's own scale here, such as `alpha / r`. In a blend it includes the weight.
-    pub fn scale(&self) -> f64 {
+    pub fn own_scale(&self) -> f64 {
         self.scale
     }
 }
@@ -168,7 +168,9 @@ impl AdapterInfo {
         }
     }
 
-    pub(crate) fn applied_at(&self, scale: f64) -> Self {
+    /// The same at another scale of the caller's, for implementations of [`HotSwap`](crate::HotSwap).
+    #[must_use]
+    pub fn with_scale(&self, scale: f64) -> Self {
         Self { scale, ..self.clone() }
     }
 
@@ -218,7 +220,7 @@ impl AdapterInfo {
     }
 
     /// The revision of that model, likewise.
-    pub fn revision(&self) -> Option<&str> {
+    pub fn base_revision(&self) -> Option<&str> {
         self.revision.as_deref()
     }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::error::{Result, error};
+use crate::error::{Result, error, zeros};
 use crate::format::header::Stored;
 
 /// Row-major values in memory.
@@ -17,8 +17,8 @@ pub struct Dense {
 }
 
 impl Dense {
-    pub fn zeros(rows: usize, cols: usize) -> Self {
-        Self { rows, cols, values: vec![0.0; rows * cols] }
+    pub fn zeros(rows: usize, cols: usize) -> Result<Self> {
+        Ok(Self { rows, cols, values: zeros(rows * cols)? })
     }
 
     pub fn row(&self, row: usize) -> &[f32] {
@@ -29,13 +29,13 @@ impl Dense {
         &mut self.values[row * self.cols..][..self.cols]
     }
 
-    pub fn transposed(&self) -> Self {
+    pub fn transposed(&self) -> Result<Self> {
         gather(&self.values, self.cols, self.rows, [1, self.cols])
     }
 
     /// The matrix product, for factors that are small on both sides.
-    pub fn times(&self, other: &Self) -> Self {
-        let mut product = Self::zeros(self.rows, other.cols);
+    pub fn times(&self, other: &Self) -> Result<Self> {
+        let mut product = Self::zeros(self.rows, other.cols)?;
         for row in 0..self.rows {
             for (k, factor) in self.row(row).iter().enumerate() {
                 for (sum, value) in product.row_mut(row).iter_mut().zip(other.row(k)) {
@@ -43,14 +43,14 @@ impl Dense {
                 }
             }
         }
-        product
+        Ok(product)
     }
 }
 
 /// Copies a strided view, in bands of columns so that a transposition stays in the cache.
-fn gather(source: &[f32], rows: usize, cols: usize, strides: [usize; 2]) -> Dense {
+fn gather(source: &[f32], rows: usize, cols: usize, strides: [usize; 2]) -> Result<Dense> {
     const BAND: usize = 16;
-    let mut dense = Dense::zeros(rows, cols);
+    let mut dense = Dense::zeros(rows, cols)?;
     for first in (0..cols).step_by(BAND) {
         for row in 0..rows {
             let band = &mut dense.row_mut(row)[first..cols.min(first + BAND)];
@@ -59,7 +59,7 @@ fn gather(source: &[f32], rows: usize, cols: usize, strides: [usize; 2]) -> Dens
             }
         }
     }
-    dense
+    Ok(dense)
 }
 
 /// A strided view of a tensor that is not empty and is of a real type.
@@ -123,15 +123,15 @@ impl Matrix {
         let Self { rows, cols, strides, .. } = *self;
         let span = (rows - 1) * strides[0] + (cols - 1) * strides[1] + 1;
         if span > 2 * rows * cols {
-            return Ok(gather(&recent.whole(&self.tensor)?[self.start..], rows, cols, strides));
+            return gather(&recent.whole(&self.tensor)?[self.start..], rows, cols, strides);
         }
         let values = read_span(&self.tensor, self.start, span)?;
         let is_in_order = span == rows * cols && (strides[1] == 1 || rows == 1 || cols == 1);
-        Ok(if is_in_order {
-            Dense { rows, cols, values }
+        if is_in_order {
+            Ok(Dense { rows, cols, values })
         } else {
             gather(&values, rows, cols, strides)
-        })
+        }
     }
 
     pub fn is_zero(&self) -> bool {

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::pattern::{self, PerModule};
+use super::pattern;
+use super::per_module::PerModule;
 use super::settings::{Fields, Hints, Selection, Settings};
 use super::{Dialect, Method};
 use crate::error::error;
@@ -51,8 +52,8 @@ pub fn parse(fields: &mut Fields) -> Settings {
     Settings {
         dialect: Some(Dialect::MlxLm),
         method,
-        rank: PerModule { default: rank, ..PerModule::default() },
-        alpha: PerModule { default: alpha.filter(|_| scale.is_none()), ..PerModule::default() },
+        rank: PerModule::uniform(rank),
+        alpha: PerModule::uniform(alpha.filter(|_| scale.is_none())),
         rank_field: "lora_parameters.rank",
         alpha_field: "lora_parameters.alpha",
         scale,

@@ -1,19 +1,23 @@
 //! Adapters, read into plain data. Nothing here knows a base model or MLX.
 
-pub(crate) mod blend;
+mod blend;
 pub(crate) mod contents;
 mod ends;
 mod factors;
 mod info;
 mod keys;
 pub(crate) mod locate;
+pub(crate) mod lookup;
 pub(crate) mod matrix;
 mod mlx_lm;
 mod pattern;
 mod peft;
+mod per_module;
 mod scale;
 pub(crate) mod settings;
 mod site;
+pub(crate) mod sum;
+pub(crate) mod tokenizer;
 pub(crate) mod update;
 
 use std::path::Path;

@@ -1,8 +1,10 @@
 //! The ways in which a PEFT config names modules.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use fancy_regex::{Regex, RegexBuilder};
+use fancy_regex::{CompileError, Regex, RegexBuilder};
 use serde_json::Value;
 
 use crate::error::{Result, ensure, error};
@@ -14,6 +16,8 @@ use crate::limits;
 pub struct Pattern {
     field: &'static str,
     regex: Regex,
+    /// Once one match has passed the limit, the other modules do not each take as long to fail.
+    is_too_costly: AtomicBool,
 }
 
 impl Pattern {
@@ -27,36 +31,57 @@ impl Pattern {
         );
         let regex = RegexBuilder::new(&format!("{before}(?:{text}){after}"))
             .backtrack_limit(limits::PATTERN_STEPS)
+            .delegate_size_limit(limits::PATTERN_COMPILED_BYTES)
             .build();
         let shown = || json::show(&text.into());
         let regex = regex.map_err(|error| {
+            if let fancy_regex::Error::CompileError(cause) = &error
+                && matches!(&**cause, CompileError::InnerError(inner) if inner.size_limit().is_some())
+            {
+                let limit = limits::PATTERN_COMPILED_BYTES;
+                return error!(Limit, "a pattern in {field} compiles to more than the limit of {limit} bytes; simplify it");
+            }
             error!(
                 InvalidAdapter,
                 "{field} has the pattern {}, which is not valid ({error}); correct it",
                 shown()
             )
         })?;
-        Ok(Self { field, regex })
+        Ok(Self { field, regex, is_too_costly: AtomicBool::new(false) })
     }
 
     pub fn matches(&self, path: &str) -> Result<bool> {
-        self.regex.is_match(path).map_err(|_| self.too_costly())
+        self.within_limit(|regex| regex.is_match(path).ok())
     }
 
     /// The text that the group named `number` matched, as a number.
     pub fn number(&self, path: &str) -> Result<Option<usize>> {
-        let captures = self.regex.captures(path).map_err(|_| self.too_costly())?;
+        let captures = self.within_limit(|regex| regex.captures(path).ok())?;
         Ok(captures.and_then(|captures| captures.name("number")?.as_str().parse().ok()))
     }
 
-    fn too_costly(&self) -> crate::Error {
-        error!(
-            Limit,
-            "a pattern in {} takes more than the limit of {} steps to match; simplify it",
-            self.field,
-            limits::PATTERN_STEPS
-        )
+    fn within_limit<'a, T>(&'a self, search: impl FnOnce(&'a Regex) -> Option<T>) -> Result<T> {
+        let found = if self.is_too_costly.load(Relaxed) { None } else { search(&self.regex) };
+        found.ok_or_else(|| {
+            self.is_too_costly.store(true, Relaxed);
+            error!(
+                Limit,
+                "a pattern in {} takes more than the limit of {} steps to match; simplify it",
+                self.field,
+                limits::PATTERN_STEPS
+            )
+        })
     }
+}
+
+pub fn check_count(field: &str, count: usize) -> Result<()> {
+    ensure!(
+        count <= limits::PATTERNS,
+        Limit,
+        "{field} has more patterns than the limit of {}; use plain module names",
+        limits::PATTERNS
+    );
+    Ok(())
 }
 
 /// A list of path endings, or one pattern for the whole path.
@@ -84,44 +109,10 @@ impl Modules {
     /// The same, but an entry of a list may begin in the middle of a name.
     pub fn matches_loosely(&self, path: &str) -> Result<bool> {
         match self {
-            Self::List(entries) => Ok(entries.iter().any(|entry| path.ends_with(entry.as_str()))),
-            Self::Whole(pattern) => pattern.matches(path),
-        }
-    }
-}
-
-/// A pattern for the whole path, or for what follows one of its dots.
-#[derive(Debug)]
-pub enum Ending {
-    /// No special character but the dot. Some methods save one of these for each module, too many
-    /// to compile.
-    Plain(&'static str, String),
-    Regular(Pattern),
-}
-
-impl Ending {
-    pub fn new(field: &'static str, text: &str) -> Result<Self> {
-        if text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.".contains(&byte)) {
-            return Ok(Self::Plain(field, text.into()));
-        }
-        Pattern::new(field, r"^(?:.*\.)?", text, "$").map(Self::Regular)
-    }
-
-    fn field(&self) -> &'static str {
-        match self {
-            Self::Plain(field, _) | Self::Regular(Pattern { field, .. }) => field,
-        }
-    }
-
-    fn matches(&self, path: &str) -> Result<bool> {
-        match self {
-            Self::Plain(_, text) => {
-                let mut rest = path.chars().rev();
-                let fits =
-                    |wanted| rest.next().is_some_and(|found| wanted == '.' || wanted == found);
-                Ok(text.chars().rev().all(fits) && rest.next().is_none_or(|before| before == '.'))
+            Self::List(entries) => {
+                Ok(path.char_indices().any(|(at, _)| entries.contains(&path[at..])))
             }
-            Self::Regular(pattern) => pattern.matches(path),
+            Self::Whole(pattern) => pattern.matches(path),
         }
     }
 }
@@ -138,29 +129,4 @@ pub fn strings(field: &str, value: &Value) -> Result<Vec<String>> {
     strings.ok_or_else(|| {
         error!(InvalidAdapter, "{field} is {}, and must be a list of names", json::show(value))
     })
-}
-
-/// A value that patterns override for some modules. The first that matches, in file order, wins.
-#[derive(Debug)]
-pub struct PerModule<T> {
-    pub default: Option<T>,
-    pub overrides: Vec<(Ending, T)>,
-}
-
-impl<T> Default for PerModule<T> {
-    fn default() -> Self {
-        Self { default: None, overrides: Vec::new() }
-    }
-}
-
-impl<T: Copy> PerModule<T> {
-    /// The value for a path, and the field that overrode the default, if one did.
-    pub fn get(&self, path: &str) -> Result<Option<(T, Option<&'static str>)>> {
-        for (pattern, value) in &self.overrides {
-            if pattern.matches(path)? {
-                return Ok(Some((*value, Some(pattern.field()))));
-            }
-        }
-        Ok(self.default.map(|value| (value, None)))
-    }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::pattern::{self, Ending, Modules, Pattern, PerModule};
+use super::pattern::{self, Modules, Pattern};
+use super::per_module::PerModule;
 use super::settings::{self, Fields, Hints, Selection, Settings};
 use super::{Dialect, Method};
 use crate::error::{Result, error};
@@ -86,14 +87,8 @@ pub fn parse(fields: &mut Fields) -> Result<Settings> {
     let mut settings = Settings {
         dialect: Some(Dialect::Peft),
         method: Some(method),
-        rank: PerModule {
-            default: fields.rank("r"),
-            overrides: overrides(fields, "rank_pattern", settings::rank),
-        },
-        alpha: PerModule {
-            default: fields.number(alpha_field),
-            overrides: overrides(fields, "alpha_pattern", alpha),
-        },
+        rank: per_module(fields.rank("r"), fields, "rank_pattern", settings::rank),
+        alpha: per_module(fields.number(alpha_field), fields, "alpha_pattern", alpha),
         rank_field: "r",
         alpha_field,
         is_rank_stabilised: fields.flag("use_rslora"),
@@ -203,10 +198,13 @@ fn selection(fields: &mut Fields, targets: Option<Value>) -> Selection {
     };
     let layers = fields.read("layers_to_transform", "a layer number or a list of them", numbers);
     let finders = match fields.parse("layers_pattern", pattern::strings) {
-        Some(stacks) => stacks
-            .iter()
-            .map(|stack| Pattern::new("layers_pattern", r"(?:^|\.)", stack, r"\.(?P<number>\d+)\."))
-            .collect(),
+        Some(stacks) => pattern::check_count("layers_pattern", stacks.len()).and_then(|()| {
+            let after = r"\.(?P<number>\d+)\.";
+            stacks
+                .iter()
+                .map(|stack| Pattern::new("layers_pattern", r"(?:^|\.)", stack, after))
+                .collect()
+        }),
         None => Pattern::new("layers_pattern", r"^.*?\.", r"[^.]*", r"\.(?P<number>\d+)\.")
             .map(|finder| vec![finder]),
     };
@@ -220,19 +218,18 @@ fn selection(fields: &mut Fields, targets: Option<Value>) -> Selection {
     }
 }
 
-fn overrides<T>(
+fn per_module<T: Copy + Default>(
+    default: Option<T>,
     fields: &mut Fields,
     field: &'static str,
     read: impl Fn(&Value) -> Option<T>,
-) -> Vec<(Ending, T)> {
+) -> PerModule<T> {
     let entries = |value: &Value| -> Option<Vec<_>> {
         value.as_object()?.iter().map(|(key, value)| Some((key.clone(), read(value)?))).collect()
     };
     let entries =
         fields.read(field, "a map from patterns to finite numbers", entries).unwrap_or_default();
-    let compile =
-        |(key, value): (String, T)| Some((fields.problems.keep(Ending::new(field, &key))?, value));
-    entries.into_iter().filter_map(compile).collect()
+    fields.problems.keep(PerModule::new(default, field, entries)).unwrap_or_default()
 }
 
 fn tokens(value: &Value) -> Option<Vec<(String, Arc<[usize]>)>> {

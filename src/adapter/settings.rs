@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::pattern::{Modules, Pattern, PerModule};
+use super::pattern::{Modules, Pattern};
+use super::per_module::PerModule;
 use super::{Dialect, Method, mlx_lm, peft};
 use crate::error::{Error, Problems, Result, ensure, error};
 use crate::format::json::{self, Object};

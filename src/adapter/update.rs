@@ -55,25 +55,22 @@ impl Pair {
         }
         let (mut b, mut a) = (self.b.read(recent)?, self.a.read(recent)?);
         if let Some(core) = &self.core {
-            let (core, across) = (core.read(recent)?, a.transposed());
+            let (core, across) = (core.read(recent)?, a.transposed()?);
             let (rank, taps) = (a.rows, core.cols / a.rows);
-            let row = |k| {
-                across.times(&Dense { rows: rank, cols: taps, values: core.row(k).into() }).values
-            };
-            a = Dense {
-                rows: rank,
-                cols: a.cols * taps,
-                values: (0..rank).flat_map(row).collect(),
-            };
+            a = Dense::zeros(rank, a.cols * taps)?;
+            for k in 0..rank {
+                let slice = Dense { rows: rank, cols: taps, values: core.row(k).into() };
+                a.row_mut(k).copy_from_slice(&across.times(&slice)?.values);
+            }
         }
         if let Some(Spread { first, step, total }) = self.spread {
-            let mut spread = Dense::zeros(total, b.cols);
+            let mut spread = Dense::zeros(total, b.cols)?;
             for row in 0..b.rows {
                 spread.row_mut(first + row * step).copy_from_slice(b.row(row));
             }
             b = spread;
         }
-        Ok(if transposed { (a.transposed(), b.transposed()) } else { (b, a) })
+        Ok(if transposed { (a.transposed()?, b.transposed()?) } else { (b, a) })
     }
 }
 
@@ -97,7 +94,7 @@ impl Side {
             Self::Whole(matrix) if transposed => matrix.t().read(recent),
             Self::Whole(matrix) => matrix.read(recent),
             Self::Factored(pair) => {
-                pair.read(transposed, recent).map(|(left, right)| left.times(&right))
+                pair.read(transposed, recent).and_then(|(left, right)| left.times(&right))
             }
         }
     }

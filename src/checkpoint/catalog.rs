@@ -11,7 +11,7 @@ use crate::error::{Result, error};
 ///
 /// Get one from [`Checkpoint::catalog`](crate::Checkpoint::catalog) or
 /// [`WeightMap::catalog`](crate::WeightMap::catalog).
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Catalog {
     pub(crate) entries: BTreeMap<String, Entry>,
     pub(crate) config: Config,
@@ -47,6 +47,11 @@ impl Catalog {
     /// The text of the model's `config.json`, if it has one that can be read.
     pub fn config(&self) -> Option<&str> {
         self.config.text()
+    }
+
+    /// The `model_type` at the top of that config.
+    pub fn model_type(&self) -> Option<&str> {
+        self.config.fields().ok()??.get("model_type")?.as_str()
     }
 
     pub(crate) fn has(&self, name: &str) -> bool {

@@ -43,7 +43,11 @@ impl Config {
     }
 
     pub fn text(&self) -> Option<&str> {
-        if let Self::Parsed(parsed) = self { Some(&parsed.0) } else { None }
+        if let Self::Parsed(parsed) = self {
+            Some(parsed.0.trim_start_matches(json::BYTE_ORDER_MARK))
+        } else {
+            None
+        }
     }
 
     /// The fields, for a decision that rests on them.

@@ -8,7 +8,6 @@ use serde_json::Value;
 use crate::error::{ErrorKind, Result, bail, ensure, error};
 use crate::format::folder;
 use crate::format::json::{self, Object};
-use crate::limits;
 
 pub const SINGLE_FILE: &str = "model.safetensors";
 pub const INDEX: &str = "model.safetensors.index.json";
@@ -148,12 +147,7 @@ fn read_index(folder: &Path, file: &str) -> Result<Index> {
         bail!(InvalidCheckpoint, "{path} has no weight_map; fetch it again");
     };
     ensure!(!map.is_empty(), InvalidCheckpoint, "{path} names no tensor; fetch it again");
-    ensure!(
-        map.len() <= limits::TENSORS,
-        Limit,
-        "{path} names more tensors than the limit of {}",
-        limits::TENSORS
-    );
+
     let mut places = BTreeMap::new();
     for (name, shard) in map {
         // The same name is used in the output, so it must not lead anywhere else.

@@ -91,10 +91,10 @@ impl Checkpoint {
     }
 
     /// The sorted names of its weight files, including those that the index names and are absent.
-    pub fn shards(&self) -> Vec<&str> {
+    pub fn shards(&self) -> Vec<String> {
         let indexed = self.index.iter().flat_map(|index| index.places.values());
         let files: BTreeSet<_> = self.shards.keys().chain(indexed).map(String::as_str).collect();
-        files.into_iter().collect()
+        files.into_iter().map(String::from).collect()
     }
 
     /// What its user should know, such as that a weight file in the folder was not read.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueHint};
 
-use super::values::{self, Conv1d, Device, Dialect, Dtype};
+use super::values::{self, Conv1dPolicy, Device, Dialect, Dtype};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -111,7 +111,7 @@ pub struct AdapterArgs {
     #[arg(long, value_name = "ADAPTER[:SCALE]", value_hint = ValueHint::AnyPath)]
     pub adapter: Vec<OsString>,
     /// mlx-lm's name for --adapter
-    #[arg(long, value_name = "ADAPTER[:SCALE]", value_hint = ValueHint::AnyPath)]
+    #[arg(long, conflicts_with = "adapter", value_name = "ADAPTER[:SCALE]", value_hint = ValueHint::AnyPath)]
     pub adapter_path: Vec<OsString>,
     /// A common guess, to which clap would suggest `--stage`.
     #[arg(long, hide = true, allow_negative_numbers = true)]
@@ -133,14 +133,14 @@ pub struct InputArgs {
     pub adapters: AdapterArgs,
     /// What to do about GPT-2's Conv1D weights, which are stored transposed
     #[arg(long, value_enum, value_name = "POLICY", default_value = "auto")]
-    pub conv1d: Conv1d,
+    pub conv1d: Conv1dPolicy,
 }
 
 /// What the result is to be.
 #[derive(Args)]
 #[command(next_help_heading = "Result")]
 pub struct ResultArgs {
-    /// Store every float tensor as this type
+    /// Store the f32, f16 and bf16 tensors as this type
     #[arg(long, value_enum)]
     pub dtype: Option<Dtype>,
     /// Make a quantised base dense

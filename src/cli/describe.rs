@@ -27,7 +27,7 @@ pub fn kind(info: &AdapterInfo) -> String {
 /// The adapter's own scales where it has factors, each once, from the lowest.
 fn own_scales(info: &AdapterInfo) -> Vec<f64> {
     let factored = info.targets().iter().filter(|target| target.rank().is_some());
-    let mut scales: Vec<_> = factored.map(TargetInfo::scale).collect();
+    let mut scales: Vec<_> = factored.map(TargetInfo::own_scale).collect();
     scales.sort_by(f64::total_cmp);
     scales.dedup();
     scales
@@ -60,7 +60,7 @@ pub fn adapter_json(source: &Source, info: &AdapterInfo, scale: f64) -> Value {
         "scale_source": info.scale_source().map(json_name),
         "scale": scale,
         "base_model": info.base_model(),
-        "base_revision": info.revision(),
+        "base_revision": info.base_revision(),
     })
 }
 
@@ -120,7 +120,7 @@ pub fn inputs(outcome: &mut Outcome, planned: &Planned) {
         let count = planned.base.item.catalog().layer_count().ok()?;
         let caveat = if layers.len() < count { "; only a part of the model" } else { "" };
         outcome.fact("stage", format_args!("layers {layers:?} of {count}{caveat}"));
-        Some(json!({"first": layers.start, "end": layers.end, "layers": count}))
+        Some(json!({"first": layers.start, "end": layers.end, "model_layers": count}))
     });
     outcome.set("stage", stage);
     outcome.warnings.extend_from_slice(&planned.warnings);

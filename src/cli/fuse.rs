@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::args::{FuseArgs, MlxLmArgs};
 use super::inputs::{Need, Opening, Planned};
 use super::outcome::{Failure, Outcome};
-use super::terminal::{counted, listed};
+use super::terminal::{counted, listed, rounded};
 use super::{describe, signals};
 
 const MLX_LM_OUTPUT: &str = "fused_model";
@@ -85,12 +85,16 @@ fn summary(planned: &Planned, report: &Report, output: &Path, seconds: f64) -> O
     outcome.set("seconds", seconds);
     describe::inputs(&mut outcome, planned);
 
-    let (median, worst) = (report.median_retained(), report.least_retained());
+    let (median, worst) = (report.median_retained(), report.least_retained_tensor());
     let least = worst.and_then(TensorReport::retained);
     if let (Some(median), Some(least), Some(worst)) = (median, least, worst) {
         let name = worst.name();
         outcome.fact("retained", format_args!("median {median:.3}, least {least:.3} in {name}"));
     }
+    if let Some(error) = report.median_rounding_error() {
+        outcome.fact("rounding", format_args!("median error {} times the update", rounded(error)));
+    }
+    outcome.set("median_rounding_error", report.median_rounding_error());
     outcome.set("median_retained", median);
     outcome.set("least_retained", least);
 
@@ -100,8 +104,8 @@ fn summary(planned: &Planned, report: &Report, output: &Path, seconds: f64) -> O
         }
         outcome.set(field, Value::from_iter(paths.iter().map(|path| describe::path_json(path))));
     };
-    files("from adapter", "from_adapter", report.from_adapter());
-    files("left out", "left_out", report.left_out());
+    files("from adapter", "from_adapter", report.files_from_adapter());
+    files("left out", "left_out", report.files_left_out());
     describe::changes(&mut outcome, report);
     outcome
 }

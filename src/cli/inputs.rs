@@ -122,7 +122,7 @@ impl Opening {
     fn declared_base(&self) -> Result<Source> {
         let mut declared = Vec::new();
         for info in self.adapters.iter().map(|(adapter, _)| adapter.item.info()) {
-            let base = info.base_model().map(|name| Source::declared(name, info.revision()));
+            let base = info.base_model().map(|name| Source::declared(name, info.base_revision()));
             declared.extend(base.transpose()?.filter(|base| !declared.contains(base)));
         }
         let refuse = |cause: &str| {

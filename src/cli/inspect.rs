@@ -51,7 +51,7 @@ fn adapter(outcome: &mut Outcome, source: &Source, adapter: &Adapter) -> Result<
     if let Some(scale) = describe::own_scale(info) {
         outcome.fact("scale", scale);
     }
-    let revision = info.revision().map(|revision| format!("@{revision}")).unwrap_or_default();
+    let revision = info.base_revision().map(|revision| format!("@{revision}")).unwrap_or_default();
     let base = info.base_model().map(|base| format!("{base}{revision}"));
     outcome.fact("base", base.as_deref().unwrap_or("not declared"));
     outcome.fact("targets", describe::targets(info.targets().iter().map(TargetInfo::module)));
@@ -61,7 +61,7 @@ fn adapter(outcome: &mut Outcome, source: &Source, adapter: &Adapter) -> Result<
             "module": target.module(),
             "parameter": target.parameter(),
             "rank": target.rank(),
-            "scale": target.scale(),
+            "own_scale": target.own_scale(),
         })
     });
     outcome.set("type", "adapter");
@@ -73,8 +73,7 @@ fn adapter(outcome: &mut Outcome, source: &Source, adapter: &Adapter) -> Result<
 
 fn model(outcome: &mut Outcome, source: &Source, checkpoint: &Checkpoint) {
     let catalog = checkpoint.catalog();
-    let config: Value = serde_json::from_str(catalog.config().unwrap_or("")).unwrap_or_default();
-    let model_type = config["model_type"].as_str();
+    let model_type = catalog.model_type();
     let named = model_type.map(|name| format!("{name} ")).unwrap_or_default();
     outcome.line(format_args!("{source}: {named}model"));
     outcome.set("type", "model");
@@ -83,7 +82,7 @@ fn model(outcome: &mut Outcome, source: &Source, checkpoint: &Checkpoint) {
 
     let shards = checkpoint.shards();
     let missing: Vec<_> =
-        shards.iter().copied().filter(|file| !checkpoint.path().join(file).exists()).collect();
+        shards.iter().filter(|file| !checkpoint.path().join(file).exists()).cloned().collect();
     outcome.fact("shards", shards.len());
     if !missing.is_empty() {
         outcome.fact("missing", listed(&missing));
@@ -119,7 +118,7 @@ fn model(outcome: &mut Outcome, source: &Source, checkpoint: &Checkpoint) {
 }
 
 fn quantization(outcome: &mut Outcome, checkpoint: &Checkpoint) {
-    let weights = match checkpoint.catalog().quantized() {
+    let weights = match checkpoint.catalog().quantized_weights() {
         Ok(weights) => weights,
         Err(error) => {
             outcome.fact("quantised", "in a way that cannot be fused into");

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use lorafuse::{Error, ErrorKind, ExportOptions, Result};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::flag;
 
 use super::terminal;
@@ -22,6 +22,8 @@ pub fn interruptible(overwrite: bool, shows_progress: bool) -> Result<ExportOpti
             flag::register_usize(signal, CAUGHT.clone(), signal as usize)?;
             flag::register(signal, stop.clone())?;
         }
+        // Once this has a handler, a write past `ulimit -f` is an ordinary error.
+        flag::register(SIGXFSZ, Arc::default())?;
         std::io::Result::Ok(())
     };
     register().map_err(|error| {
@@ -32,9 +34,9 @@ pub fn interruptible(overwrite: bool, shows_progress: bool) -> Result<ExportOpti
         return Ok(options);
     }
     let bar = terminal::progress_bar("Writing");
-    Ok(options.progress(move |done, all| {
-        bar.set_length(all);
-        bar.set_position(done);
+    Ok(options.progress(move |progress| {
+        bar.set_length(progress.total_bytes());
+        bar.set_position(progress.done_bytes());
     }))
 }
 

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use clap::builder::RangedI64ValueParser;
 
 #[derive(Clone, Copy, ValueEnum)]
-pub enum Conv1d {
+pub enum Conv1dPolicy {
     /// Fuse a PEFT adapter and refuse an mlx-lm one
     Auto,
     /// Refuse both
@@ -16,12 +16,12 @@ pub enum Conv1d {
     Transpose,
 }
 
-impl From<Conv1d> for lorafuse::Conv1d {
-    fn from(policy: Conv1d) -> Self {
+impl From<Conv1dPolicy> for lorafuse::Conv1dPolicy {
+    fn from(policy: Conv1dPolicy) -> Self {
         match policy {
-            Conv1d::Auto => Self::Auto,
-            Conv1d::Refuse => Self::Refuse,
-            Conv1d::Transpose => Self::Transpose,
+            Conv1dPolicy::Auto => Self::Auto,
+            Conv1dPolicy::Refuse => Self::Refuse,
+            Conv1dPolicy::Transpose => Self::Transpose,
         }
     }
 }

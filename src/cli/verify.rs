@@ -1,6 +1,6 @@
 //! `lorafuse verify`.
 
-use lorafuse::{Checkpoint, DType, Finding};
+use lorafuse::{Checkpoint, Finding};
 use serde_json::json;
 
 use super::args::VerifyArgs;
@@ -19,10 +19,9 @@ pub fn run(args: &VerifyArgs) -> Result<Outcome, Failure> {
     let mut opening = Opening::of(&args.inputs, need)?;
     let fused = opening.open_model(Ok(source), need);
     // Small-float formats can only be fused dense. The storage that counts is the fused model's own.
-    let has_small_floats = opening.base.iter().map(|base| base.item.catalog()).any(|catalog| {
-        catalog
-            .names()
-            .any(|name| name.ends_with(".scales") && catalog.dtype(name) == Some(DType::U8))
+    let has_small_floats = opening.base.iter().any(|base| {
+        let weights = base.item.catalog().quantized_weights().unwrap_or_default();
+        weights.values().any(|format| format.mode() != "affine")
     });
     let mut fusion = args.inputs.fusion().dequantize(has_small_floats);
     if let Some(threads) = args.threads {
@@ -48,16 +47,17 @@ pub fn run(args: &VerifyArgs) -> Result<Outcome, Failure> {
     }
     outcome.set("median_retained", verification.median_retained());
 
-    let of_adapters = planned.adapters.iter().flat_map(|(it, _)| it.item.info().warnings());
+    // What the plan assumes, the verification assumes too.
+    let of_plan = planned.plan.report().warnings().iter();
     let of_models = [&planned.base.item, &fused.item].into_iter().flat_map(Checkpoint::warnings);
-    outcome.warnings.extend(of_adapters.chain(of_models).chain(verification.warnings()).cloned());
+    outcome.warnings.extend(of_plan.chain(of_models).chain(verification.warnings()).cloned());
     if verification.passed() {
         return Ok(outcome);
     }
     let problems = verification.findings().iter().map(|finding| {
         json!({
             "kind": json_name(finding.kind()),
-            "subject": finding.name(),
+            "subject": finding.subject(),
             "message": finding.message(),
             "retained": finding.retained(),
         })

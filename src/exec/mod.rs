@@ -5,6 +5,7 @@ mod backend;
 mod jobs;
 mod retention;
 mod terms;
+mod twins;
 mod worker;
 
 use std::ops::Range;
@@ -59,11 +60,29 @@ pub trait Sink: Sync {
     fn copy(&self, name: &str, origin: Origin, bytes: Range<u64>) -> Result<()>;
 }
 
+/// How far an export has come. In a group, it counts this process's share.
+#[derive(Clone, Debug)]
+pub struct Progress {
+    done: u64,
+    total: u64,
+}
+
+impl Progress {
+    /// The bytes of tensors written so far.
+    pub fn done_bytes(&self) -> u64 {
+        self.done
+    }
+
+    /// The bytes of tensors to write in all.
+    pub fn total_bytes(&self) -> u64 {
+        self.total
+    }
+}
+
 /// How the caller follows and steers a run.
 #[derive(Clone, Copy)]
 pub struct Control<'a> {
-    /// Called with the bytes done and the bytes in all.
-    pub progress: Option<&'a (dyn Fn(u64, u64) + Send + Sync)>,
+    pub progress: Option<&'a (dyn Fn(&Progress) + Send + Sync)>,
     /// Asked before each job. An error ends the run.
     pub proceed: &'a (dyn Fn() -> Result<()> + Sync),
     /// Which of how many equal shares of the bytes to do.
@@ -88,6 +107,7 @@ pub fn run(
     sink: &dyn Sink,
     control: Control,
 ) -> Result<Vec<Sums>> {
+    fusion.device.check()?;
     run_on(Backend::for_device(fusion.device), fusion.thread_count(), steps, base, sink, control)
 }
 
@@ -126,7 +146,7 @@ fn run_on(
             if let Some(progress) = control.progress {
                 let mut done = lock(&done);
                 *done += job.bytes;
-                progress(share_bytes.min(*done), share_bytes);
+                progress(&Progress { done: share_bytes.min(*done), total: share_bytes });
             }
         }
     };

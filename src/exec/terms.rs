@@ -212,7 +212,7 @@ impl<'a> Prepared<'a> {
         }
         let rank = self.right.as_ref().map_or(0, |(_, rank)| *rank);
         let mut sum = Sum {
-            left: Dense::zeros(block.rows, rank),
+            left: Dense::zeros(block.rows, rank)?,
             used: 0,
             gains: None,
             extra: None,
@@ -259,8 +259,10 @@ impl Sum {
         self.gains.get_or_insert_with(|| vec![1.0; self.left.rows])
     }
 
-    fn extra(&mut self) -> &mut Dense {
-        self.extra.get_or_insert_with(|| Dense::zeros(self.left.rows, self.cols))
+    fn extra(&mut self) -> Result<&mut Dense> {
+        let extra =
+            self.extra.take().map_or_else(|| Dense::zeros(self.left.rows, self.cols), Ok)?;
+        Ok(self.extra.insert(extra))
     }
 
     fn push_left(&mut self, left: &Dense, rows: Range<usize>, scale: impl Fn(usize) -> f32) {
@@ -305,7 +307,7 @@ impl Sum {
                 let (one, two) = (one.values(worker, rows.clone())?, two.values(worker, rows)?);
                 let products = one.bytes().chunks_exact(4).zip(two.bytes().chunks_exact(4));
                 let read = bytemuck::pod_read_unaligned::<f32>;
-                self.extra()
+                self.extra()?
                     .values
                     .iter_mut()
                     .zip(products)
@@ -317,7 +319,7 @@ impl Sum {
                         inner.row(row % inner.rows).iter().map(move |factor| (kernel, factor))
                     });
                     for (part, (kernel, factor)) in
-                        self.extra().row_mut(at).chunks_mut(*taps).zip(pairs)
+                        self.extra()?.row_mut(at).chunks_mut(*taps).zip(pairs)
                     {
                         add_scaled(part, scale * factor, kernel);
                     }
@@ -326,7 +328,7 @@ impl Sum {
             Term::Kronecker(outer, inner, _) => {
                 for (at, row) in rows.enumerate() {
                     for (part, factor) in self
-                        .extra()
+                        .extra()?
                         .row_mut(at)
                         .chunks_mut(inner.cols)
                         .zip(outer.row(row / inner.rows))
@@ -337,7 +339,7 @@ impl Sum {
             }
             Term::Add(values) | Term::Replace(values) => {
                 add_scaled(
-                    &mut self.extra().values,
+                    &mut self.extra()?.values,
                     scale,
                     &values.row_range(rows).read(worker.recent)?.values,
                 );
@@ -350,7 +352,11 @@ impl Sum {
                     indices.iter().enumerate().filter(|(_, index)| rows.contains(index))
                 {
                     self.gains()[index - rows.start] -= strength;
-                    add_scaled(self.extra().row_mut(index - rows.start), scale, values.row(source));
+                    add_scaled(
+                        self.extra()?.row_mut(index - rows.start),
+                        scale,
+                        values.row(source),
+                    );
                 }
             }
         }

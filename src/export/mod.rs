@@ -15,11 +15,11 @@ use side::{Content, SideFiles};
 use writer::Writer;
 
 use crate::checkpoint::config;
-use crate::error::{IoContext, Result, ensure, printable};
+use crate::error::{IoContext, Result, ensure};
 use crate::exec::{self, Control};
 use crate::format::staging::{Destination, Replaceable, Staging};
 use crate::mlx::kernel::Sums;
-use crate::{Checkpoint, Plan, Report};
+use crate::{Checkpoint, Plan, Progress, Report};
 
 const CHECKPOINT: Replaceable = ("a checkpoint folder", |files| {
     let has = |test: fn(&str) -> bool| files.iter().any(|file| test(file));
@@ -33,7 +33,7 @@ const CHECKPOINT: Replaceable = ("a checkpoint folder", |files| {
 #[must_use]
 pub struct ExportOptions {
     pub(crate) overwrite: bool,
-    progress: Option<Arc<dyn Fn(u64, u64) + Send + Sync>>,
+    progress: Option<Arc<dyn Fn(&Progress) + Send + Sync>>,
     cancel: Option<Arc<AtomicBool>>,
 }
 
@@ -49,8 +49,8 @@ impl ExportOptions {
         self
     }
 
-    /// Calls `progress` with the bytes written and the bytes in all, from one worker at a time.
-    pub fn progress(mut self, progress: impl Fn(u64, u64) + Send + Sync + 'static) -> Self {
+    /// Calls `progress` as the writing goes on, from one worker at a time.
+    pub fn progress(mut self, progress: impl Fn(&Progress) + Send + Sync + 'static) -> Self {
         self.progress = Some(Arc::new(progress));
         self
     }
@@ -114,6 +114,7 @@ impl<'a> Export<'a> {
         options: &'a ExportOptions,
     ) -> Result<Self> {
         plan.check_base(checkpoint.catalog())?;
+        plan.check_twins(checkpoint)?;
         ensure!(
             !plan.steps.is_empty(),
             InvalidArgument,
@@ -185,7 +186,7 @@ impl<'a> Export<'a> {
 
     pub fn report(&self, sums: &[Sums]) -> Result<Report> {
         let mut report = self.plan.measured(&self.shards.steps, sums)?;
-        report.warnings.extend(self.checkpoint.warnings.iter().map(|warning| printable(warning)));
+        report.warnings.extend(self.checkpoint.warnings.iter().cloned());
         report.left_out = self.side.left_out.iter().cloned().collect();
         report.from_adapter.clone_from(&self.from_adapter);
         Ok(report)

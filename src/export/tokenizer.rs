@@ -1,86 +1,17 @@
 //! A tokenizer or chat template that was saved beside an adapter is the one that it was trained
 //! with, so it wins over the base's, and nothing of the base's may be left to shadow it.
 
-use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use walkdir::WalkDir;
 
 use super::side::{Content, SideFiles};
-use crate::adapter::{Member, settings};
-use crate::error::{ErrorKind, IoContext, Result, ensure};
-use crate::format::input::Input;
+use crate::adapter::Member;
+use crate::adapter::tokenizer::{self, CONFIG, Role, is_same, role};
+use crate::error::{ErrorKind, Result};
 use crate::format::json::{self, Object};
 
-const CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE_FIELD: &str = "chat_template";
-
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    Vocabulary,
-    /// Means something only together with the vocabulary.
-    AddedTokens,
-    /// Overrides the config.
-    SpecialTokens,
-    Config,
-    Template,
-}
-
-fn role(relative: &Path) -> Option<Role> {
-    Some(match relative.iter().next()?.to_str()? {
-        "tokenizer.json"
-        | "tokenizer.model"
-        | "vocab.json"
-        | "vocab.txt"
-        | "merges.txt"
-        | "spiece.model"
-        | "sentencepiece.bpe.model"
-        | "tekken.json" => Role::Vocabulary,
-        "added_tokens.json" => Role::AddedTokens,
-        "special_tokens_map.json" => Role::SpecialTokens,
-        CONFIG => Role::Config,
-        "chat_template.jinja" | "chat_template.json" | "additional_chat_templates" => {
-            Role::Template
-        }
-        _ => return None,
-    })
-}
-
-fn is_same(one: &Path, other: &Path) -> Result<bool> {
-    Ok(fs::read(one).or_cannot("read", one)? == fs::read(other).or_cannot("read", other)?)
-}
-
-/// The tokenizer files of all adapters, which must not contradict each other.
-fn gather(members: &[Member]) -> Result<BTreeMap<PathBuf, PathBuf>> {
-    let mut files = BTreeMap::<_, PathBuf>::new();
-    let folders = members.iter().filter_map(|member| member.contents.folder.as_deref());
-    // Without its config, the folder that a file lies in is not known to be the adapter's.
-    for folder in folders.filter(|folder| folder.join(settings::FILE).exists()) {
-        let relative = |path: &Path| path.strip_prefix(folder).unwrap_or(path).to_owned();
-        let walk = WalkDir::new(folder)
-            .min_depth(1)
-            .into_iter()
-            .filter_entry(|entry| role(&relative(entry.path())).is_some());
-        for entry in walk {
-            let path = entry.or_cannot("list", folder)?.into_path();
-            if !path.is_dir() {
-                // Refuses a broken link or a pipe before anything reads it.
-                Input::at(&path)?;
-                let first = files.entry(relative(&path)).or_insert_with(|| path.clone());
-                ensure!(
-                    *first == path || is_same(first, &path)?,
-                    Mismatch,
-                    "{} and {} differ, and the result can have only one; move away the one that it should not have",
-                    first.display(),
-                    path.display()
-                );
-            }
-        }
-    }
-    Ok(files)
-}
 
 /// The base's file of this name.
 fn base_file<'a>(side: &'a SideFiles, relative: &Path) -> Option<&'a PathBuf> {
@@ -96,7 +27,7 @@ fn template_field(config: &Object) -> Option<&Value> {
 
 /// Puts the adapters' files in the place of the base's, and names those that make a difference.
 pub fn adopt(members: &[Member], side: &mut SideFiles) -> Result<Vec<PathBuf>> {
-    let files = gather(members)?;
+    let files = tokenizer::files(members)?;
     let mut differing = Vec::new();
     for (relative, path) in &files {
         if !base_file(side, relative).map_or(Ok(false), |base| is_same(base, path))? {

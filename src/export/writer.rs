@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::shards::Shards;
-use crate::error::{IoContext, Result};
+use crate::error::{IoContext, Result, zeros};
 use crate::exec::{Origin, Sink};
 
 /// Shards kept open at once. A checkpoint can have more than a process may open.
@@ -106,7 +106,7 @@ impl Sink for Writer<'_> {
         if bytes.is_empty() {
             return Ok(());
         }
-        let mut buffer = vec![0; (bytes.end - bytes.start) as usize];
+        let mut buffer = zeros((bytes.end - bytes.start) as usize)?;
         origin.read_at(bytes.start, &mut buffer)?;
         self.write(name, bytes.start, &buffer)
     }

@@ -74,15 +74,17 @@ pub fn read(input: &Arc<Input>, kind: ErrorKind) -> Result<Header> {
         limits::HEADER_BYTES
     );
     let text = input.read(8, length as usize)?;
-    let mut json = serde_json::Deserializer::from_slice(&text);
-    let parsed = json.deserialize_map(Entries).and_then(|entries| json.end().map(|()| entries));
-    let (metadata, mut entries) = parsed.map_err(|error| damaged(&error))?;
+    // A tensor has four colons, and counting them is far quicker than parsing.
     ensure!(
-        entries.len() <= limits::TENSORS,
+        text.iter().filter(|byte| **byte == b':').count() <= 4 * limits::TENSORS,
         Limit,
         "{path} has more tensors than the limit of {}",
         limits::TENSORS
     );
+    let mut json = serde_json::Deserializer::from_slice(&text);
+    let parsed = json.deserialize_map(Entries).and_then(|entries| json.end().map(|()| entries));
+    let (metadata, mut entries) = parsed.map_err(|error| damaged(&error))?;
+
     entries.sort_by_key(|(_, info)| info.data_offsets);
 
     let data_start = 8 + length;

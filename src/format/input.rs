@@ -4,7 +4,7 @@ use std::fs::{self, File, Metadata};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use crate::error::{IoContext, Result, ensure, error};
+use crate::error::{IoContext, Result, ensure, error, zeros};
 
 #[derive(Debug)]
 pub struct Input {
@@ -79,7 +79,7 @@ impl Input {
     }
 
     pub fn read(&self, offset: u64, len: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; len];
+        let mut bytes = zeros(len)?;
         self.read_at(offset, &mut bytes)?;
         Ok(bytes)
     }

@@ -7,10 +7,12 @@ use regex::{Captures, Regex};
 use serde_json::{Map, Value};
 
 use super::input::Input;
-use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::limits;
 
 pub type Object = Map<String, Value>;
+
+pub const BYTE_ORDER_MARK: char = '\u{feff}';
 
 /// While in memory, a number that JSON lacks is a string of this mark and its name.
 const MARK: char = '\u{fdd0}';
@@ -41,12 +43,22 @@ pub fn read_object(path: &Path, kind: ErrorKind) -> Result<Object> {
 }
 
 pub fn parse_object(text: &str, kind: ErrorKind) -> Result<Object> {
-    let text = text.trim_start_matches('\u{feff}');
+    // Each entry follows one of these marks, and counting them is far quicker than parsing.
+    ensure!(
+        text.bytes().filter(|byte| b",[{".contains(byte)).count() <= limits::JSON_ENTRIES,
+        Limit,
+        "it has more entries than the limit of {} for a JSON file",
+        limits::JSON_ENTRIES
+    );
+    let text = text.trim_start_matches(BYTE_ORDER_MARK);
     let text = STRING_OR_NON_FINITE.replace_all(text, |found: &Captures| match found.get(1) {
         Some(word) => format!("\"{MARK}{}\"", word.as_str()),
         None => found[0].to_owned(),
     });
     serde_json::from_str(&text).map_err(|error| {
+        if error.to_string().starts_with("recursion limit") {
+            return error!(Limit, "it is nested past the limit of {} levels", limits::JSON_DEPTH);
+        }
         Error::new(
             kind,
             format_args!("it is not a JSON object ({error}); repair it or fetch it again"),

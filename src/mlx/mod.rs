@@ -1,7 +1,7 @@
 //! A small, safe part of MLX: enough to run a model on the weights that this crate loads.
 //!
 //! MLX is lazy. An [`Array`] describes a computation, and [`Array::eval`] performs it and gives a
-//! [`Tensor`](crate::Tensor). A description belongs to the thread that made it; a tensor can go
+//! [`Tensor`]. A description belongs to the thread that made it; a tensor can go
 //! anywhere. Every operation returns a `Result`, and none broadcasts or changes type unasked.
 //!
 //! ```
@@ -63,5 +63,9 @@ pub fn version() -> String {
 
 /// The one place where a C++ exception becomes an [`Error`].
 fn checked<T>(result: Result<T, cxx::Exception>) -> Result<T, Error> {
-    result.map_err(|exception| error!(Mlx, "MLX: {}", exception.what()))
+    result.map_err(|exception| match exception.what() {
+        // Metal's, CUDA's, the bridge's and `std::bad_alloc`'s words have only this in common.
+        cause if cause.contains("alloc") => Error::out_of_memory(cause),
+        cause => error!(Mlx, "MLX: {cause}"),
+    })
 }

@@ -1,7 +1,6 @@
 //! Memory that MLX owns: a [`Buffer`] while it is being filled, and a [`Tensor`] afterwards.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::{fmt, slice};
@@ -59,7 +58,7 @@ impl Memory {
     /// `array` must be evaluated, row-major and `len` bytes long.
     pub fn of(array: UniquePtr<ffi::Array>, len: usize) -> Result<Self> {
         let address = NonNull::new(checked(ffi::address(&array))?);
-        ensure!(address.is_some() || len == 0, Mlx, "out of memory: cannot allocate {len} bytes");
+        ensure!(address.is_some() || len == 0, OutOfMemory, "cannot allocate {len} bytes");
         Ok(Self { array, address: address.unwrap_or(NonNull::dangling()), len })
     }
 
@@ -204,11 +203,10 @@ impl Tensor {
             InvalidArgument,
             "a {dtype} tensor is not read as f32; convert it with `astype`"
         );
-        let Ok(values) = dtype.read_f32(self.shape().iter().product(), |into| {
+        dtype.read_f32(self.shape().iter().product(), |into| {
             into.copy_from_slice(self.bytes());
-            Ok::<_, Infallible>(())
-        });
-        Ok(values)
+            Ok(())
+        })
     }
 
     /// The same memory as the input of a computation.

@@ -34,7 +34,7 @@ impl Quantization {
 impl Catalog {
     /// The format of each quantised weight, by key, less those in absent shards. It is an error if
     /// the format is not one of MLX's, or if the config contradicts the tensors.
-    pub fn quantized(&self) -> Result<BTreeMap<&str, Quantization>> {
+    pub fn quantized_weights(&self) -> Result<BTreeMap<&str, Quantization>> {
         check_is_native(self)?;
         let mut weights = BTreeMap::new();
         for key in self.names().filter(|key| is_packed(self, key)) {

@@ -2,8 +2,8 @@
 
 use std::num::NonZeroUsize;
 
-use super::quantization::Request;
-use super::{Conv1d, Plan, Stage, planner};
+use super::request::Request;
+use super::{Conv1dPolicy, Plan, Stage, planner};
 use crate::error::{Result, ensure};
 use crate::mlx::Device;
 use crate::{Adapter, Catalog, DType, limits};
@@ -16,7 +16,7 @@ use crate::{Adapter, Catalog, DType, limits};
 pub struct Fusion {
     pub(super) adapters: Vec<(Adapter, f64)>,
     pub(super) stage: Option<Stage>,
-    pub(super) conv1d: Conv1d,
+    pub(super) conv1d: Conv1dPolicy,
     pub(super) request: Request,
     pub(crate) min_retained: Option<f64>,
     pub(crate) device: Device,
@@ -45,7 +45,7 @@ impl Fusion {
     }
 
     /// Sets what to do about Conv1D projections.
-    pub fn conv1d(mut self, policy: Conv1d) -> Self {
+    pub fn conv1d(mut self, policy: Conv1dPolicy) -> Self {
         self.conv1d = policy;
         self
     }
@@ -110,7 +110,6 @@ impl Fusion {
             "{threads} threads were asked for; choose 1 to {}",
             limits::THREADS
         );
-        self.device.check()?;
         planner::plan(self, catalog)
     }
 

@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::place::{Effect, Placed};
-use super::quantization::{Request, describe};
+use super::quantization::describe;
+use super::request::Request;
 use super::step::{Edit, Source, Step};
 use crate::adapter::Member;
 use crate::adapter::matrix::{self, Matrix};

@@ -24,6 +24,8 @@ pub enum Layout {
     Conv1d,
     /// Some layers are one way and some the other.
     Ambiguous,
+    /// Every weight that would show it is in an absent shard.
+    Unknown,
 }
 
 impl fmt::Display for Layout {
@@ -32,6 +34,7 @@ impl fmt::Display for Layout {
             Self::Linear => "linear",
             Self::Conv1d => "Conv1D",
             Self::Ambiguous => "ambiguous",
+            Self::Unknown => "unknown",
         })
     }
 }
@@ -39,7 +42,7 @@ impl fmt::Display for Layout {
 /// What to do with an adapter that changes a Conv1D projection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum Conv1d {
+pub enum Conv1dPolicy {
     /// Fuse a PEFT adapter, whose format defines this merge, and refuse an mlx-lm one.
     #[default]
     Auto,
@@ -96,6 +99,7 @@ impl<'a> Verdict<'a> {
         match (self.conv1d, self.linear) {
             (Some(_), Some(_)) => Layout::Ambiguous,
             (Some(_), None) => Layout::Conv1d,
+            (None, None) if self.absent.is_some() => Layout::Unknown,
             (None, _) => Layout::Linear,
         }
     }
@@ -112,25 +116,25 @@ impl<'a> Verdict<'a> {
     }
 
     /// Whether a linear layer's update goes into `key` transposed, or `None` if it may not go in.
-    pub fn orient(&mut self, key: &str, adapter: &Contents, policy: Conv1d) -> Option<bool> {
+    pub fn orient(&mut self, key: &str, adapter: &Contents, policy: Conv1dPolicy) -> Option<bool> {
         // MLX quantises linear layers only.
         if is_packed(self.catalog, key) {
             return Some(false);
         }
         let is_square = matches!(self.catalog.shape(key), Some(&[rows, cols]) if rows == cols);
         let orientation = match self.layout() {
-            Layout::Linear
+            Layout::Linear | Layout::Unknown
                 if self.linear.is_none() && is_square && adapter.hints.fan_in_fan_out =>
             {
                 None
             }
-            Layout::Linear => Some(false),
+            Layout::Linear | Layout::Unknown => Some(false),
             _ if !is_projection(key) => Some(false),
             Layout::Ambiguous => None,
             Layout::Conv1d => match policy {
-                Conv1d::Auto => (adapter.dialect == Dialect::Peft).then_some(true),
-                Conv1d::Refuse => None,
-                Conv1d::Transpose => Some(true),
+                Conv1dPolicy::Auto => (adapter.dialect == Dialect::Peft).then_some(true),
+                Conv1dPolicy::Refuse => None,
+                Conv1dPolicy::Transpose => Some(true),
             },
         };
         if orientation.is_none() {
@@ -140,13 +144,13 @@ impl<'a> Verdict<'a> {
     }
 
     /// One problem that names every refused target.
-    pub fn report(&self, policy: Conv1d, problems: &mut Problems) {
+    pub fn report(&self, policy: Conv1dPolicy, problems: &mut Problems) {
         if !self.refused.is_empty() {
             problems.push(self.refusal(policy));
         }
     }
 
-    fn refusal(&self, policy: Conv1d) -> Error {
+    fn refusal(&self, policy: Conv1dPolicy) -> Error {
         let targets = self.refused.iter().map(String::as_str).collect::<Vec<_>>().join(", ");
         let shown =
             |key: &str| format!("{key} is {:?}", self.catalog.shape(key).unwrap_or_default());
@@ -158,7 +162,7 @@ impl<'a> Verdict<'a> {
                 shown(other)
             ),
             (Some(key), None) => {
-                let why = if policy == Conv1d::Refuse {
+                let why = if policy == Conv1dPolicy::Refuse {
                     "--conv1d refuse forbids fusing into"
                 } else {
                     "mlx-lm's factors were trained on [out, in] copies of"

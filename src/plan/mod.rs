@@ -9,7 +9,9 @@ pub(crate) mod layout;
 mod place;
 mod planner;
 pub(crate) mod quantization;
-mod report;
+pub(crate) mod report;
+mod request;
+mod rescaled;
 pub(crate) mod resolve;
 mod sizes;
 mod stack;
@@ -19,7 +21,7 @@ pub(crate) mod tying;
 
 pub use formats::Quantization;
 pub use fusion::Fusion;
-pub use layout::{Conv1d, Layout};
+pub use layout::{Conv1dPolicy, Layout};
 pub use report::{Action, Report, TensorReport};
 pub use stage::{Ownership, Split, Stage};
 
@@ -43,6 +45,8 @@ pub struct Plan {
     pub(crate) steps: Vec<Step>,
     pub(crate) config: Config,
     pub(crate) report: Report,
+    /// Tied ends that are both stored, if the result is right only when their values are equal.
+    pub(crate) twins: Option<[String; 2]>,
 }
 
 impl Plan {

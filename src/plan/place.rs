@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::conversion::Conversion;
 use super::experts::{Placer, Share};
-use super::layout::{Conv1d, Verdict};
+use super::layout::{Conv1dPolicy, Verdict};
 use super::quantization::weight_of;
 use super::resolve::Resolver;
 use super::stack::Stack;
@@ -48,7 +48,7 @@ pub struct Placing<'a> {
     pub catalog: &'a Catalog,
     pub resolver: &'a Resolver<'a>,
     pub verdict: Verdict<'a>,
-    pub policy: Conv1d,
+    pub policy: Conv1dPolicy,
     pub stack: Option<&'a Stack>,
     /// Whether a target that the catalog lacks is another stage's, or in a shard that is absent.
     pub is_elsewhere: &'a dyn Fn(&str) -> bool,
@@ -139,6 +139,7 @@ impl Placing<'_> {
         let effects = match key {
             Some(key) => {
                 conversion.check(scope.adapter, target, &key)?;
+                super::rescaled::check(self.catalog, scope.adapter.dialect, target, &key)?;
                 Some(
                     self.on_tensor(scope.adapter, target, &key)?
                         .map(|effect| (key, effect))

@@ -98,7 +98,7 @@ pub fn plan(fusion: &Fusion, catalog: &Catalog) -> Result<Plan> {
     steps.retain(|step| owns(&step.name));
 
     let adapters: Vec<_> =
-        fusion.adapters.iter().map(|(adapter, scale)| adapter.info().applied_at(*scale)).collect();
+        fusion.adapters.iter().map(|(adapter, scale)| adapter.info().with_scale(*scale)).collect();
     let mut warnings: Vec<_> =
         adapters.iter().flat_map(|adapter| adapter.warnings().to_vec()).collect();
     let own_warnings = placing_warnings.iter().chain(&tying.warnings).chain(&guard.warnings);
@@ -119,7 +119,16 @@ pub fn plan(fusion: &Fusion, catalog: &Catalog) -> Result<Plan> {
         from_adapter: Vec::new(),
     };
     tracing::debug!(steps = steps.len(), changed = report.tensors.len(), %layout, "planned");
-    Ok(Plan { fusion: fusion.clone(), members, base: catalog.clone(), steps, config, report })
+    let twins = tying.twins.filter(|ends| ends.iter().any(|end| owns(end)));
+    Ok(Plan {
+        fusion: fusion.clone(),
+        members,
+        base: catalog.clone(),
+        steps,
+        config,
+        report,
+        twins,
+    })
 }
 
 fn layer_of(key: &str) -> Option<(&str, usize)> {

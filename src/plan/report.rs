@@ -105,13 +105,16 @@ impl Report {
 
     /// The median of [`TensorReport::retained`], where there is one.
     pub fn median_retained(&self) -> Option<f64> {
-        let mut shares: Vec<_> = self.tensors.iter().filter_map(TensorReport::retained).collect();
-        shares.sort_by(f64::total_cmp);
-        Some(shares.get(shares.len().checked_sub(1)? / 2)?.midpoint(shares[shares.len() / 2]))
+        median(self.tensors.iter().filter_map(TensorReport::retained).collect())
+    }
+
+    /// The median of [`TensorReport::rounding_error`], likewise.
+    pub fn median_rounding_error(&self) -> Option<f64> {
+        median(self.tensors.iter().filter_map(TensorReport::rounding_error).collect())
     }
 
     /// The tensor that retained the least.
-    pub fn least_retained(&self) -> Option<&TensorReport> {
+    pub fn least_retained_tensor(&self) -> Option<&TensorReport> {
         let measured = self.tensors.iter().filter_map(|tensor| Some((tensor.retained?, tensor)));
         measured.min_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, tensor)| tensor)
     }
@@ -137,12 +140,17 @@ impl Report {
     }
 
     /// Files and folders of the base that an export did not copy, such as other copies of its weights.
-    pub fn left_out(&self) -> &[PathBuf] {
+    pub fn files_left_out(&self) -> &[PathBuf] {
         &self.left_out
     }
 
     /// Tokenizer and chat template files that an export took from an adapter and not from the base.
-    pub fn from_adapter(&self) -> &[PathBuf] {
+    pub fn files_from_adapter(&self) -> &[PathBuf] {
         &self.from_adapter
     }
+}
+
+pub(crate) fn median(mut values: Vec<f64>) -> Option<f64> {
+    values.sort_by(f64::total_cmp);
+    Some(values[values.len().checked_sub(1)? / 2].midpoint(values[values.len() / 2]))
 }

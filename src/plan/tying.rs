@@ -16,8 +16,37 @@ use crate::{Catalog, Dialect, names};
 pub const FLAG: &str = "tie_word_embeddings";
 
 /// mlx-lm's classes for these have no head to load an untied one into.
-const HEADLESS_IN_MLX_LM: [&str; 8] =
-    ["gpt2", "gemma", "gemma2", "gemma3n", "cohere", "cohere2", "lfm2", "lfm2_moe"];
+const HEADLESS_IN_MLX_LM: [&str; 12] = [
+    "gpt2",
+    "gemma",
+    "gemma2",
+    "gemma3n",
+    "cohere",
+    "cohere2",
+    "lfm2",
+    "lfm2_moe",
+    "hunyuan",
+    "phi3small",
+    "lille-130m",
+    "afm7",
+];
+
+/// transformers would not find the head of these under any name that [`head_name`] gives.
+const OTHERWISE_NAMED: [&str; 13] = [
+    "t5gemma",
+    "t5gemma2",
+    "xlnet",
+    "xlm",
+    "flaubert",
+    "git",
+    "rwkv",
+    "vilt",
+    "blip",
+    "fsmt",
+    "speecht5",
+    "neomme",
+    "ultrabert",
+];
 
 /// The two ends of a model, by their keys.
 pub struct Ends {
@@ -34,6 +63,8 @@ pub struct Outcome {
     pub is_untied: bool,
     /// Keys that the result gains, each with the key that it starts as a copy of.
     pub copies: BTreeMap<String, String>,
+    /// The two ends, if both are stored and one gets the other's change.
+    pub twins: Option<[String; 2]>,
     pub warnings: Vec<String>,
 }
 
@@ -154,6 +185,7 @@ impl Ends {
                     outcome.is_untied |= !adapter.ends_agree;
                 } else if self.is_tied == Some(true) {
                     placements.entry(other_key.clone()).or_default().push(placed.clone());
+                    outcome.twins = catalog.has(&self.head).then(|| ends.map(String::clone));
                 } else if !is_frozen(placed) {
                     outcome.warnings.push(format!(
                         "the config does not say whether {} is tied to {}, so only the embedding is changed; if it is tied, set {FLAG} to true in the base's config",
@@ -196,6 +228,13 @@ impl Ends {
             self.head,
             self.embedding
         );
+        ensure!(
+            catalog.has(&self.head)
+                || !catalog.config.is_type(|name| OTHERWISE_NAMED.contains(&name)),
+            Unsupported,
+            "the adapter changes {} and not the head that is tied to it, and lorafuse cannot untie this type of model; run the adapter unmerged",
+            self.embedding
+        );
         if catalog.config.is_type(|name| HEADLESS_IN_MLX_LM.contains(&name)) {
             warnings.push("mlx-lm has no separate head for this type of model, so it cannot load the untied result; transformers can".into());
         }
@@ -232,21 +271,39 @@ fn acts_on_both(placed: &Placed, others: &[Placed], adapter: &Contents, catalog:
         !own_others.any(|other| is_rows(other) || (is_saved(other) && !is_frozen(other)))
     } else {
         // mlx-lm computes a tied head with the embedding's module. Without a head, nothing can differ.
-        let has_one_end = adapter.dialect == Dialect::MlxLm
+        let has_one_end = (adapter.dialect == Dialect::MlxLm && !has_own_head_in_mlx_lm(catalog))
             || adapter.hints.is_for_other_task
             || (!has_head(catalog) && catalog.has(&placed.path));
         has_one_end && own_others.next().is_none()
     }
 }
 
-/// For a base whose token embedding has no known name: refuses a change that would reach a tied
-/// head, which in PEFT it does not.
+/// Whether mlx-lm gives the model a separate head, although transformers would tie it.
+fn has_own_head_in_mlx_lm(catalog: &Catalog) -> bool {
+    let config = &catalog.config;
+    (config.is_type(|name| name == "minicpm") && config.all(FLAG).is_empty())
+        || (config.is_type(|name| ["gemma3_text", "recurrent_gemma"].contains(&name))
+            && weights(catalog, names::is_head).next().is_some())
+}
+
+/// For a base whose token embedding has no known name, or is in another stage: refuses a change
+/// whose effect on a tied head cannot be worked out.
 pub fn check_unknown_ends(
     catalog: &Catalog,
     members: &[Member],
     placements: &Placements,
 ) -> Result<()> {
     let is_tied = catalog.config.all(FLAG).iter().any(|flag| flag.as_bool() == Some(true));
+    if let Some(head) =
+        weights(catalog, names::is_head).next().filter(|_| is_tied && !catalog.is_whole)
+    {
+        let mut targets = members.iter().flat_map(|member| &member.contents.targets);
+        ensure!(
+            !targets.any(|target| names::is_token_embedding(&target.module)),
+            Unsupported,
+            "the adapter changes the embedding, and this map holds only its tied copy, {head}; plan from the checkpoint's catalog"
+        );
+    }
     let tokens = catalog.config.all("vocab_size").first().and_then(|value| json::count(value));
     for (key, placed) in placements.iter().filter(|_| is_tied) {
         let is_table = names::split_at_layer(key).is_none()

@@ -9,7 +9,7 @@ use crate::error::{Problems, Result, error};
 use crate::format::header::Stored;
 use crate::plan::resolve::Resolver;
 use crate::plan::tying::Ends;
-use crate::{Adapter, Catalog, Checkpoint, Conv1d, Fusion};
+use crate::{Adapter, Catalog, Checkpoint, Conv1dPolicy, Fusion};
 
 pub struct Base<'a> {
     checkpoint: &'a Checkpoint,
@@ -22,7 +22,7 @@ impl<'a> Base<'a> {
         let mut problems = Problems::default();
         for member in adapter.members.iter() {
             // Factors are saved as `[out, in]`, however this copy of the model stores its weights.
-            let fusion = Fusion::new().conv1d(Conv1d::Transpose);
+            let fusion = Fusion::new().conv1d(Conv1dPolicy::Transpose);
             let alone = Adapter::of_members(vec![member.clone()]);
             problems.keep(fusion.adapter(&alone, 1.0).plan(checkpoint.catalog()));
         }
@@ -48,15 +48,7 @@ impl<'a> Base<'a> {
     pub fn holds(&self, key: &str, saved: &Stored) -> Result<bool> {
         let tied = self.ends.as_ref().filter(|ends| ends.head == key && !self.catalog().has(key));
         let own = self.checkpoint.tensor(tied.map_or(key, |ends| &ends.embedding))?;
-        if own.shape != saved.shape || !own.dtype.is_real() || !saved.dtype.is_real() {
-            return Ok(false);
-        }
-        for (ours, theirs) in matrix::pieces(own).zip(matrix::pieces(saved)) {
-            if ours? != theirs? {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+        matrix::are_equal(own, saved)
     }
 }
 

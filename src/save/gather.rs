@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::base::{self, Base};
 use super::naming;
 use crate::adapter::Member;
-use crate::adapter::blend::{self, Term};
 use crate::adapter::matrix::Matrix;
+use crate::adapter::sum::{self, Term};
 use crate::adapter::update::{Change, Frame, Pair, Target, Update};
 use crate::error::{Error, Problems, Result, bail, ensure, error};
 use crate::format::header::Stored;
@@ -95,7 +95,7 @@ impl Gathered {
         let mut gathered = gathering.gathered;
         gathered.check_together(tool)?;
         let terms = gathered.factors.values().flat_map(|factors| factors.sums.iter().flatten());
-        gathered.scale = blend::common_scale(terms);
+        gathered.scale = sum::common_scale(terms);
         gathered.has_conv1d =
             adapter.members.iter().any(|member| member.contents.hints.fan_in_fan_out)
                 || base.is_some_and(|base| base.catalog().layout() == Layout::Conv1d);
@@ -201,7 +201,9 @@ impl Gathering<'_> {
                     Frame::Convolution(_) => return Err(cannot("factors for a convolution")),
                     Frame::Stored | Frame::Flat => return Err(cannot("target_parameters")),
                 };
-                if magnitudes.is_some() && member.weight != 1.0 {
+                if target.parameter != "weight" {
+                    return Err(cannot("factors for a MultiheadAttention"));
+                } else if magnitudes.is_some() && member.weight != 1.0 {
                     return Err(cannot("DoRA at a weight other than 1"));
                 } else if magnitudes.is_some() && kind == Kind::Embedding && !is_own {
                     return Err(cannot("DoRA on an embedding, normalised along the other axis"));

@@ -32,9 +32,9 @@ pub fn files<'a>(adapter: &Adapter, gathered: &'a Gathered) -> Files<'a> {
 fn piece<'a>(module: &str, factors: &'a Factors, rank: usize) -> Piece<'a> {
     let (count, [outputs, inputs]) = (factors.sums.len(), factors.shape());
     let (a, b, orient): (_, _, Orient) = if factors.kind == Kind::Experts {
-        (vec![count, rank, inputs], vec![count, outputs, rank], |a, b| [a, b.transposed()])
+        (vec![count, rank, inputs], vec![count, outputs, rank], |a, b| Ok([a, b.transposed()?]))
     } else {
-        (vec![inputs, rank], vec![rank, outputs], |a, b| [a.transposed(), b])
+        (vec![inputs, rank], vec![rank, outputs], |a, b| Ok([a.transposed()?, b]))
     };
     let part = |role, shape| f32_part(format!("{module}.{role}"), shape);
     let mut parts = vec![part("lora_a", a), part("lora_b", b)];

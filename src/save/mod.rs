@@ -13,10 +13,9 @@ use std::path::Path;
 use base::Base;
 use gather::{Factors, Gathered};
 
-use crate::adapter::blend;
 use crate::adapter::locate::{MLX_WEIGHTS, PEFT_WEIGHTS};
 use crate::adapter::matrix::{self, Dense, Recent};
-use crate::adapter::settings;
+use crate::adapter::{settings, sum, tokenizer};
 use crate::error::{IoContext, Result};
 use crate::format::header::{self, Metadata, Stored};
 use crate::format::json::{self, Object};
@@ -112,7 +111,7 @@ enum Piece<'a> {
     Whole(&'a Stored, Part),
 }
 
-type Orient = fn(Dense, Dense) -> [Dense; 2];
+type Orient = fn(Dense, Dense) -> Result<[Dense; 2]>;
 
 fn f32_part(name: String, shape: Vec<usize>) -> Part {
     Part { name, dtype: DType::F32, shape }
@@ -123,7 +122,7 @@ impl Adapter {
     ///
     /// Ranks are concatenated and factors are stored as f32, so the tool computes what the parts do
     /// together. Whatever its format cannot hold, or has no certain name in it, is refused by name.
-    /// The folder appears whole or not at all.
+    /// A tokenizer or chat template beside a part is copied. The folder appears whole or not at all.
     pub fn save(
         &self,
         folder: impl AsRef<Path>,
@@ -153,7 +152,12 @@ impl Adapter {
         let header = header::write(&files.metadata, &parts, 0);
         let bytes = parts.iter().map(Part::bytes).fold(header.len() as u64, u64::saturating_add);
 
+        let tokenizer = tokenizer::files(&self.members)?;
         let staging = destination.stage(bytes)?;
+        for (relative, path) in &tokenizer {
+            let file = File::open(path).or_cannot("read", path)?;
+            staging::write_file(&staging.folder().join(relative), file)?;
+        }
         let path = staging.folder().join(files.weights);
         let mut file = BufWriter::new(File::create_new(&path).or_cannot("write", &path)?);
         let mut write = |bytes: &[u8]| file.write_all(bytes).or_cannot("write", &path);
@@ -189,8 +193,8 @@ impl Piece<'_> {
             Self::Factors { factors, rank, orient, .. } => {
                 let (recent, mut all_b) = (Recent::default(), Vec::new());
                 for terms in &factors.sums {
-                    let [b, a] = blend::concatenate(terms, *rank, scale, &recent)?;
-                    let [a, b] = orient(a, b);
+                    let [b, a] = sum::concatenate(terms, *rank, scale, &recent)?;
+                    let [a, b] = orient(a, b)?;
                     write(&a.values)?;
                     all_b.extend(b.values);
                 }

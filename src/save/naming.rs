@@ -3,7 +3,7 @@
 //! No file records this, and PEFT passes over a name that it does not have. So names are translated
 //! only for the types of model listed here, each of which the interop test loads in both tools.
 
-use crate::adapter::blend::bare;
+use crate::adapter::lookup::bare;
 use crate::error::{Result, bail};
 use crate::{Catalog, Dialect, names};
 

@@ -49,7 +49,7 @@ fn piece<'a>(module: &str, factors: &'a Factors) -> Piece<'a> {
             if taps.is_empty() { vec![outputs] } else { [&[1, outputs], &taps[..]].concat() };
         parts.push(part("lora_magnitude_vector", shape));
     }
-    Piece::Factors { factors, parts, rank, orient: |a, b| [a, b.transposed()] }
+    Piece::Factors { factors, parts, rank, orient: |a, b| Ok([a, b.transposed()?]) }
 }
 
 fn config(adapter: &Adapter, gathered: &Gathered) -> Object {
@@ -73,7 +73,7 @@ fn config(adapter: &Adapter, gathered: &Gathered) -> Object {
     let fields = [
         ("peft_type", json!("LORA")),
         ("base_model_name_or_path", json!(adapter.info().base_model())),
-        ("revision", json!(adapter.info().revision())),
+        ("revision", json!(adapter.info().base_revision())),
         ("r", json!(usual)),
         ("lora_alpha", alpha(usual)),
         ("rank_pattern", pattern(&|rank| json!(rank)).into()),

@@ -16,7 +16,8 @@ pub fn check(plan: &Plan, fused: &Catalog, findings: &mut Vec<Finding>) {
     if let Some(ends) = Ends::of(&plan.base)
         && let Some(what) = wrong_tying(plan, &ends, fused, findings)
     {
-        findings.retain(|found| (found.kind(), found.name()) != (Kind::MissingTensor, &ends.head));
+        findings
+            .retain(|found| (found.kind(), found.subject()) != (Kind::MissingTensor, &ends.head));
         findings.push(Finding::new(Kind::WrongTying, &ends.head, what));
     }
     for field in ["vocab_size", "id2label"] {
@@ -43,7 +44,7 @@ fn wrong_tying(plan: &Plan, ends: &Ends, fused: &Catalog, findings: &[Finding]) 
     let says_tied = |flags: &[bool]| flags.contains(&true);
     if plan.report.is_untied {
         let is_missing =
-            |found: &Finding| (found.kind(), found.name()) == (Kind::MissingTensor, &ends.head);
+            |found: &Finding| (found.kind(), found.subject()) == (Kind::MissingTensor, &ends.head);
         let why =
             format!("must differ from {embedding}, since the adapter changes them differently");
         return if findings.iter().any(is_missing) {

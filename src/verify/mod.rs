@@ -48,6 +48,7 @@ impl Plan {
     /// ```
     pub fn verify(&self, base: &Checkpoint, fused: &Checkpoint) -> Result<Verification> {
         self.check_base(base.catalog())?;
+        self.check_twins(base)?;
         let Pairing { mut comparisons, mut findings, buffers } = Pairing::of(self, base, fused)?;
         config::check(self, fused.catalog(), &mut findings);
         // The longest first, so that the threads finish together.
@@ -65,12 +66,13 @@ impl Plan {
         findings.sort_by(|one, other| {
             let is_other = |finding: &Finding| finding.kind() != FindingKind::WrongTying;
             (other.severity.total_cmp(&one.severity))
-                .then((is_other(one), one.name()).cmp(&(is_other(other), other.name())))
+                .then((is_other(one), one.subject()).cmp(&(is_other(other), other.subject())))
         });
         // Of a stack of experts, the worst stands for all.
         let mut seen = BTreeSet::new();
-        findings
-            .retain(|found| found.severity.is_infinite() || seen.insert(found.name().to_owned()));
+        findings.retain(|found| {
+            found.severity.is_infinite() || seen.insert(found.subject().to_owned())
+        });
 
         let mut warnings = Vec::new();
         let mut warn = |what: &str, names: Vec<&String>| {
@@ -86,9 +88,7 @@ impl Plan {
         if fused.catalog().config().is_none() && self.config.text().is_some() {
             warnings.push("the fused checkpoint has no config.json that can be read".into());
         }
-        shares.sort_by(f64::total_cmp);
-        let median_retained = (!shares.is_empty())
-            .then(|| shares[(shares.len() - 1) / 2].midpoint(shares[shares.len() / 2]));
+        let median_retained = crate::plan::report::median(shares);
         Ok(Verification { findings, warnings, compared: compared.len(), median_retained })
     }
 }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::error::printable;
 
-/// The way in which a fused checkpoint is wrong. It displays as one word, such as `wrong-scale`.
+/// The way in which a fused checkpoint is wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FindingKind {
@@ -34,25 +34,6 @@ pub enum FindingKind {
     NotCompared,
 }
 
-impl fmt::Display for FindingKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::MissingUpdate => "missing-update",
-            Self::WrongScale => "wrong-scale",
-            Self::Transposed => "transposed",
-            Self::RoundedAway => "rounded-away",
-            Self::WrongValues => "wrong-values",
-            Self::ChangedBystander => "changed-bystander",
-            Self::WrongShape => "wrong-shape",
-            Self::MissingTensor => "missing-tensor",
-            Self::ExtraTensor => "extra-tensor",
-            Self::WrongTying => "wrong-tying",
-            Self::WrongConfig => "wrong-config",
-            Self::NotCompared => "not-compared",
-        })
-    }
-}
-
 /// One reason not to trust a fused checkpoint.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Finding {
@@ -77,7 +58,7 @@ impl Finding {
     }
 
     /// The tensor, by the base's key unless it is an extra one; or the config's field.
-    pub fn name(&self) -> &str {
+    pub fn subject(&self) -> &str {
         &self.name
     }
 
@@ -87,7 +68,7 @@ impl Finding {
         self.retained
     }
 
-    /// The name and what is wrong, on one line, with control characters escaped.
+    /// The subject and what is wrong, on one line, with control characters escaped.
     pub fn message(&self) -> &str {
         &self.message
     }

@@ -143,6 +143,11 @@ fn what_a_format_cannot_hold_is_refused_by_name() {
             &[Q],
         );
     }
+    let mut attention = Draft::peft(json!({}));
+    attention.linear("attn", [12, 4]);
+    attention.linear("attn.base_layer.out_proj", [4, 4]);
+    let saved = open(attention.save()).save(&output, Peft, &SaveOptions::new().overwrite(true));
+    refused(saved, ErrorKind::Unsupported, &["in_proj_weight", "MultiheadAttention"]);
     let bias =
         with(&format!("{Q}.lora_B.bias"), Random(3).array(&[HIDDEN], 1.0).f32(), "lora_bias");
     refused(

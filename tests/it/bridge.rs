@@ -153,7 +153,7 @@ fn a_failed_allocation_is_an_error_and_spoils_only_its_graph() {
     let (kept, small) = (Array::from_f32(&[1.0, 2.0], &[2]).unwrap(), ones(&[2]));
     // Four petabytes, which no overcommitting kernel can even map.
     let vast = ones(&[1 << 30, 1 << 20]);
-    refused(vast.eval(), ErrorKind::Mlx, &["allocat"]);
+    refused(vast.eval(), ErrorKind::OutOfMemory, &["allocat"]);
     refused(vast.eval(), ErrorKind::Mlx, &["evaluation that failed"]);
     refused(kept.add(&small), ErrorKind::Mlx, &["evaluation that failed"]);
     assert_eq!(kept.add(&ones(&[2])).unwrap().eval().unwrap().to_f32().unwrap(), [2.0, 3.0]);

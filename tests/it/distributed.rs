@@ -38,9 +38,9 @@ fn act(role: &str, base: &str, adapter: &str, out: &str, timeout: u64) -> Result
         ));
     }
     let role = role.to_owned();
-    let options = ExportOptions::new().progress(move |done, _| match role.as_str() {
-        "die" if done > 0 => kill_process(getpid(), Signal::KILL).unwrap(),
-        "freeze" if done > 0 => kill_process(getpid(), Signal::STOP).unwrap(),
+    let options = ExportOptions::new().progress(move |progress| match role.as_str() {
+        "die" if progress.done_bytes() > 0 => kill_process(getpid(), Signal::KILL).unwrap(),
+        "freeze" if progress.done_bytes() > 0 => kill_process(getpid(), Signal::STOP).unwrap(),
         "hang" => std::thread::sleep(Duration::from_secs(600)),
         "slow" => std::thread::sleep(Duration::from_millis(timeout * 300)),
         _ => {}

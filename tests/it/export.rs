@@ -112,7 +112,7 @@ fn many_blocks_give_the_same_files_on_any_number_of_threads() {
     let seen = Arc::new(Mutex::new(Vec::new()));
     let progress = ExportOptions::new().progress({
         let seen = seen.clone();
-        move |done, total| seen.lock().unwrap().push((done, total))
+        move |at| seen.lock().unwrap().push((at.done_bytes(), at.total_bytes()))
     });
     let report = job.export(Fusion::new().threads(1), job.out(), &progress).unwrap();
     job.assert_fused();
@@ -258,7 +258,7 @@ fn side_files_are_copied_through_links_and_other_weights_are_listed() {
         );
     }
 
-    assert_eq!(job.run().unwrap().left_out(), stale.map(PathBuf::from));
+    assert_eq!(job.run().unwrap().files_left_out(), stale.map(PathBuf::from));
     let mut written = snapshot(job.out());
     written.remove("model.safetensors").unwrap();
     let kept = [
@@ -349,7 +349,7 @@ fn an_input_is_never_replaced() {
 /// Options that run `event` once, when the export is under way.
 fn midway(event: impl Fn() + Send + Sync + 'static) -> ExportOptions {
     let has_happened = AtomicBool::new(false);
-    ExportOptions::new().progress(move |_, _| {
+    ExportOptions::new().progress(move |_| {
         if !has_happened.swap(true, Ordering::Relaxed) {
             event();
         }

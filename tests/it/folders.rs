@@ -127,7 +127,7 @@ fn exported(
         .map(|(name, bytes)| (name, String::from_utf8(bytes).unwrap().replace([' ', '\n'], "")));
     Ok((
         files.collect(),
-        report.from_adapter().iter().map(|path| path.display().to_string()).collect(),
+        report.files_from_adapter().iter().map(|path| path.display().to_string()).collect(),
     ))
 }
 

@@ -11,12 +11,17 @@ mod experts;
 mod export;
 mod folders;
 mod kinds;
+#[cfg(target_os = "linux")]
+mod large;
 mod layer;
 mod load;
 mod pickle;
 mod placing;
 mod quantized;
+mod random;
 mod reading;
+#[cfg(target_os = "linux")]
+mod resources;
 mod stages;
 mod swap;
 mod tying;

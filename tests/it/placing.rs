@@ -1,14 +1,14 @@
 //! Names, layouts and conversions: which tensor an update lands on, and which way round.
 
 use lorafuse::ErrorKind::*;
-use lorafuse::{Adapter, Conv1d, DType, Fusion, Layout, Result, Stage, Tensor, WeightMap};
+use lorafuse::{Adapter, Conv1dPolicy, DType, Fusion, Layout, Result, Stage, Tensor, WeightMap};
 use serde_json::json;
 
 use crate::support::*;
 
 const PROJECTION: &str = "h.0.attn.c_proj.weight";
 
-fn with_policy(model: &Model, draft: &Draft, policy: Conv1d) -> Result<WeightMap> {
+fn with_policy(model: &Model, draft: &Draft, policy: Conv1dPolicy) -> Result<WeightMap> {
     fuse_with(
         &model.save(),
         Fusion::new().adapter(&Adapter::open(draft.save())?, 1.0).conv1d(policy),
@@ -19,7 +19,7 @@ fn with_policy(model: &Model, draft: &Draft, policy: Conv1d) -> Result<WeightMap
 fn the_policy_and_the_dialect_decide_about_conv1d() {
     let model = Model::gpt2(2);
     assert_eq!(model.map().catalog().layout(), Layout::Conv1d);
-    for policy in [Conv1d::Auto, Conv1d::Refuse, Conv1d::Transpose] {
+    for policy in [Conv1dPolicy::Auto, Conv1dPolicy::Refuse, Conv1dPolicy::Transpose] {
         for (mut draft, is_peft) in [(Draft::peft(json!({})), true), (Draft::mlx("lora"), false)] {
             let table = model.updated("wpe.weight", &draft.embedding("wpe", [9, 12]));
             model.assert_fused(
@@ -31,7 +31,7 @@ fn the_policy_and_the_dialect_decide_about_conv1d() {
             let oblong =
                 model.updated("h.1.mlp.c_fc.weight", &draft.linear("h.1.mlp.c_fc", [48, 12]).t());
             let result = with_policy(&model, &draft, policy);
-            if policy == Conv1d::Transpose || (policy == Conv1d::Auto && is_peft) {
+            if policy == Conv1dPolicy::Transpose || (policy == Conv1dPolicy::Auto && is_peft) {
                 model.assert_fused(&result.unwrap(), &[table, square, oblong].into());
             } else {
                 let mentions = [
@@ -72,7 +72,7 @@ fn a_layout_without_clear_evidence_is_refused() {
 
     model.tensors.insert("h.1.attn.c_attn.weight".into(), Random(1).array(&[36, 12], 1.0).f32());
     refused(
-        with_policy(&model, &draft, Conv1d::Transpose),
+        with_policy(&model, &draft, Conv1dPolicy::Transpose),
         Layout,
         &["ambiguous", "[12, 36]", "[36, 12]"],
     );

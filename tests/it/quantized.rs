@@ -450,3 +450,16 @@ fn a_config_that_does_not_describe_the_tensors_is_refused() {
         &["biases", "missing"],
     );
 }
+
+#[test]
+fn a_null_group_size_of_a_module_is_the_usual_one_and_not_the_models() {
+    let mut model = Model::with(&[("a.weight", &[3, 128]), ("b.weight", &[3, 128])], json!({}));
+    model.quantize("a", 4, 32, DType::F32);
+    model.quantize("b", 6, 64, DType::F32);
+    let wanted = unpack(&model.map(), "b");
+    for field in ["quantization", "quantization_config"] {
+        model.config[field]["b"]["group_size"].take();
+    }
+    let dense = fuse_with(&model.save(), Fusion::new().dequantize(true)).unwrap();
+    assert_rounded(dense.get("b.weight").unwrap(), &wanted);
+}

@@ -194,6 +194,20 @@ fn a_tied_last_stage_gets_the_fused_embedding_or_the_untied_head() {
 }
 
 #[test]
+fn a_map_with_only_a_stored_copy_of_the_tied_embedding_does_not_miss_its_update() {
+    let (mut model, key) = (Model::llama(2, DType::F32).tied(), "lm_head.weight");
+    model.tensors.insert(key.into(), model.tensors["model.embed_tokens.weight"].clone());
+    let shared = Lora::new([("model.embed_tokens", [HIDDEN, VOCABULARY])], 2, 4);
+    let (base, stage) = (model.save(), Stage::layers(1..2));
+    let (mut map, fusion) = (plain(&base, stage.clone()), with(&shared.mlx(), stage));
+    refused(fusion.plan(&map.catalog()), ErrorKind::Unsupported, &[key, "checkpoint's catalog"]);
+
+    fusion.plan(Checkpoint::open(&base).unwrap().catalog()).unwrap().fuse_into(&mut map).unwrap();
+    let wanted = model.get(key).plus(1.0, &shared.update("model.embed_tokens").t());
+    assert_rounded(map.get(key).unwrap(), &wanted);
+}
+
+#[test]
 fn two_stacks_need_a_predicate() {
     let keys = [
         "encoder.block.0.q.weight",

@@ -61,7 +61,7 @@ fn the_info_describes_the_active_adapter_and_only_its_targets_are_held_twice() {
     let info = slot.active_adapter().unwrap().unwrap();
     assert_eq!((info.path(), info.scale(), info.ranks()), (Some(adapter.path()), -2.0, vec![3]));
     assert_eq!(info.scale_source(), Some(ScaleSource::Config));
-    assert_eq!((info.base_model(), info.revision()), (Some("some/other-model"), Some("v2")));
+    assert_eq!((info.base_model(), info.base_revision()), (Some("some/other-model"), Some("v2")));
     let modules: Vec<_> = info.targets().iter().map(|target| target.module()).collect();
     assert_eq!(modules, ["model.layers.0.self_attn.v_proj"]);
     for (name, tensor) in slot.weights().iter() {

@@ -1,7 +1,7 @@
 //! Tied embeddings, and the sizes that the config records.
 
-use lorafuse::DType;
 use lorafuse::ErrorKind::*;
+use lorafuse::{Adapter, Checkpoint, DType, Fusion};
 use serde_json::json;
 
 use crate::support::*;
@@ -194,4 +194,70 @@ fn what_the_files_leave_in_doubt_about_an_embedding_is_warned_of() {
     let gemma = || json!({"model_type": "gemma3_text", FLAG: false});
     assert!(warnings(gemma(), Draft::peft(json!({}))).contains("embedding scale"));
     assert_eq!(warnings(gemma(), Draft::peft(json!({"peft_version": "0.18.0"}))), "");
+}
+
+#[test]
+fn a_stored_head_shares_a_change_only_if_it_really_is_the_embedding() {
+    let (mut model, mut draft) = (Model::llama(1, DType::F32), Draft::mlx("lora"));
+    model.config[FLAG] = true.into();
+    let embedding = model.get(EMBEDDING).plus(1.5, &draft.embedding("model.embed_tokens", TABLE));
+    let mut head = model.get(EMBEDDING);
+    *head.values.last_mut().unwrap() += 1.0;
+    model.tensors.insert(HEAD.into(), head.f32());
+    refused(draft.fuse(&model), InvalidCheckpoint, &[HEAD, "the two differ", FLAG]);
+
+    let (base, place) = (model.save(), Folder::new());
+    let base = Checkpoint::open(&base).unwrap();
+    let fusion = Fusion::new().adapter(&Adapter::open(draft.save()).unwrap(), 1.0);
+    let plan = fusion.plan(base.catalog()).unwrap();
+    refused(plan.export(&base, place.join("out"), &Default::default()), InvalidCheckpoint, &[HEAD]);
+    refused(plan.verify(&base, &base), InvalidCheckpoint, &[HEAD]);
+
+    model.tensors.insert(HEAD.into(), model.tensors[EMBEDDING].clone());
+    draft.assert_gives(&model, [(EMBEDDING, embedding.clone()), (HEAD, embedding.clone())]);
+    model.config["model_type"] = "gemma3_text".into();
+    assert_eq!(draft.assert_gives(&model, [(EMBEDDING, embedding)])[FLAG], false);
+}
+
+#[test]
+fn mlx_lm_unties_a_minicpm_whose_config_is_silent() {
+    let ((mut model, shared), mut draft) = (tied(), Draft::mlx("lora"));
+    let embedding = shared.plus(1.5, &draft.embedding("model.embed_tokens", TABLE));
+    model.config = json!({"model_type": "minicpm"});
+    draft.assert_gives(&model, [(EMBEDDING, embedding.clone()), (HEAD, shared)]);
+    model.config[FLAG] = true.into();
+    draft.assert_gives(&model, [(EMBEDDING, embedding)]);
+}
+
+#[test]
+fn a_head_whose_name_is_not_known_is_not_untied() {
+    let (mut model, mut draft) = (tied().0, Draft::peft(json!({})));
+    draft.embedding("model.embed_tokens", TABLE);
+    model.config["model_type"] = "t5gemma".into();
+    refused(draft.fuse(&model), Unsupported, &[EMBEDDING, "cannot untie"]);
+}
+
+#[test]
+fn an_update_of_a_layer_that_the_model_rescales_is_refused() {
+    let mut drafts = [(); 3].map(|()| Draft::peft(json!({})));
+    drafts[0].embedding("model.embed_tokens", TABLE);
+    drafts[1].linear("lm_head", TABLE);
+    drafts[2].add("conv.lora_A.weight", &[2, 3, 1, 1]);
+    drafts[2].add("conv.lora_B.weight", &[4, 2, 1, 1]);
+    let mut mlx = Draft::mlx("lora");
+    mlx.linear("lm_head", TABLE);
+    let [embedding, head, convolution] = &drafts;
+    for (draft, config) in [
+        (embedding, json!({"model_type": "muse_spark"})),
+        (head, json!({"model_type": "dory"})),
+        (convolution, json!({"model_type": "bit"})),
+        (&mlx, json!({"model_type": "bailing_moe", "norm_head": true})),
+    ] {
+        let shapes: [(_, &[_]); 3] =
+            [(EMBEDDING, &TABLE), (HEAD, &TABLE), ("conv.weight", &[4, 3, 1, 1])];
+        let mut model = Model::with(&shapes, config);
+        refused(draft.fuse(&model), Unsupported, &["rescales", "unmerged"]);
+        model.config = json!({"model_type": "bailing_moe", "norm_head": false});
+        assert_eq!(draft.fuse(&model).unwrap().report().unwrap().tensors().len(), 1);
+    }
 }

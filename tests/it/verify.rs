@@ -18,7 +18,7 @@ pub fn verify(base: &Model, adapter: &Folder, fused: impl AsRef<std::path::Path>
 
 #[track_caller]
 pub fn assert_finds(verification: &Verification, expected: &[(FindingKind, &str)]) {
-    let found = verification.findings().iter().map(|finding| (finding.kind(), finding.name()));
+    let found = verification.findings().iter().map(|finding| (finding.kind(), finding.subject()));
     assert_eq!(found.collect::<Vec<_>>(), expected, "{verification:?}");
     assert_eq!(verification.passed(), expected.is_empty());
 }

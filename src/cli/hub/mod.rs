@@ -27,8 +27,8 @@ pub struct Hub {
 }
 
 fn is_offline() -> bool {
-    let value = std::env::var("HF_HUB_OFFLINE").unwrap_or_default().to_ascii_lowercase();
-    ["1", "on", "yes", "true"].contains(&value.as_str())
+    let value = std::env::var("HF_HUB_OFFLINE").or_else(|_| std::env::var("TRANSFORMERS_OFFLINE"));
+    ["1", "on", "yes", "true"].contains(&value.unwrap_or_default().to_ascii_lowercase().as_str())
 }
 
 impl Hub {
@@ -40,7 +40,14 @@ impl Hub {
             let message = format!(
                 "{id} is neither a path here nor in the hub's cache, and HF_HUB_OFFLINE is set; check the path, or unset it"
             );
-            return cached().ok_or_else(|| Error::new(ErrorKind::NotFound, message));
+            let folder = cached().ok_or_else(|| Error::new(ErrorKind::NotFound, message))?;
+            // PEFT caches only an adapter's config and weights.
+            if matches!(need, Need::Adapter) && !folder.join("tokenizer_config.json").exists() {
+                self.warnings.push(format!(
+                    "the cached copy of {id} has no tokenizer; if its repository has one, run once without HF_HUB_OFFLINE"
+                ));
+            }
+            return Ok(folder);
         }
         let snapshot = match repository.snapshot() {
             Ok(snapshot) => snapshot,

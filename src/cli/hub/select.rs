@@ -55,6 +55,14 @@ fn is_weights(name: &str) -> bool {
     name.split('/').any(extension)
 }
 
+/// Whether a file may hold a model's small extras, such as a table of speakers, and not its weights.
+fn is_extra(name: &str) -> bool {
+    [".bin", ".pt", ".pth", ".npz"].iter().any(|ending| name.ends_with(ending))
+        && !["model", "consolidated", "weights", "optimizer", "training_args"]
+            .iter()
+            .any(|word| name.contains(word))
+}
+
 /// Whether a cached snapshot has any weights. The Python tools often leave just a config.
 pub fn has_weights(folder: &Path) -> bool {
     let mut names = folder.read_dir().into_iter().flatten().flatten().map(|it| it.file_name());
@@ -115,9 +123,7 @@ pub fn side_files(snapshot: &Snapshot) -> (Vec<&str>, Vec<&str>) {
             continue;
         } else if is_module || !is_weights(name) {
             side.push(name);
-        } else if (is_nested && name.ends_with(".safetensors"))
-            || (!is_nested && name.ends_with(".pt"))
-        {
+        } else if (is_nested && name.ends_with(".safetensors")) || is_extra(name) {
             doubtful.push(name);
         }
     }

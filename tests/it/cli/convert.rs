@@ -7,7 +7,7 @@ use crate::support::*;
 fn a_blend_in_either_dialect_fuses_to_the_sum() {
     let desk = Desk::new();
     let other = Lora::on(&desk.model, &["q_proj", "v_proj"], 2, 11);
-    desk.put("other", &other.mlx());
+    desk.put("other", other.mlx().write("chat_template.jinja", "trained with this"));
     let mut expected = desk.lora.expected(&desk.model, 0.5);
     for (name, weight) in &mut expected {
         *weight = weight.plus(-2.0, &other.update(name.trim_end_matches(".weight")));
@@ -25,6 +25,7 @@ fn a_blend_in_either_dialect_fuses_to_the_sum() {
 
         desk.run(&format!("fuse --model base --adapter {to} --output out --overwrite")).says(&[]);
         desk.model.assert_fused(&read_model(desk.folder.join("out")), &expected);
+        assert_eq!(snapshot(desk.folder.join("out"))["chat_template.jinja"], b"trained with this");
     }
 }
 

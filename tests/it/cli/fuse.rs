@@ -118,7 +118,7 @@ fn stages_and_layer_ranges_make_up_the_whole() {
     }
     desk.model.assert_fused(&all.into_iter().collect(), &desk.lora.expected(&desk.model, 1.0));
     let object = desk.run(&format!("{FUSE} --overwrite --stage 1/2 --json")).json();
-    assert_eq!(object["stage"], json!({"first": 2, "end": 4, "layers": 4}));
+    assert_eq!(object["stage"], json!({"first": 2, "end": 4, "model_layers": 4}));
     desk.run(&format!("{FUSE} --overwrite --stage 0/5")).ends(1, &["4 layers", "5 stages"]);
     desk.run(&format!("{FUSE} --overwrite --layers 3..5")).ends(1, &["3..5", "0..4"]);
 }

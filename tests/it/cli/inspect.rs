@@ -25,7 +25,7 @@ fn describes_an_adapter() {
     );
     assert_eq!(
         object["targets"][1],
-        json!({"module": "model.layers.0.self_attn.v_proj", "parameter": "weight", "rank": 3, "scale": 2.5})
+        json!({"module": "model.layers.0.self_attn.v_proj", "parameter": "weight", "rank": 3, "own_scale": 2.5})
     );
 }
 

@@ -3,10 +3,14 @@
 mod check;
 mod convert;
 mod distributed;
+#[cfg(target_os = "linux")]
+mod faults;
 mod fuse;
 #[cfg(feature = "hub")]
 mod hub;
 mod inspect;
+#[cfg(target_os = "linux")]
+mod limits;
 mod manners;
 #[cfg(feature = "hub")]
 mod mock_hub;
@@ -64,7 +68,7 @@ impl Desk {
     pub fn program(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         for (name, _) in std::env::vars_os() {
-            let prefixes = ["HF_", "HUGGINGFACE_", "MLX_", "RUST_LOG", "CLICOLOR"];
+            let prefixes = ["HF_", "HUGGINGFACE_", "MLX_", "RUST_LOG", "TRANSFORMERS_", "CLICOLOR"];
             if prefixes.iter().any(|prefix| name.to_string_lossy().starts_with(prefix)) {
                 command.env_remove(name);
             }
@@ -84,6 +88,12 @@ impl Desk {
 
     pub fn run(&self, line: &str) -> Run {
         Run::of(&mut self.command(line))
+    }
+
+    /// The same under a limit of the shell's, such as `-v 2000000`.
+    pub fn run_under(&self, limit: &str, line: &str) -> Run {
+        let script = format!("ulimit {limit} && exec \"$0\" {line}");
+        Run::of(self.program("sh").args(["-c", &script, env!("CARGO_BIN_EXE_lorafuse")]))
     }
 
     /// The names in the working directory, hidden ones too.

@@ -1,12 +1,12 @@
 //! Signals in the middle of writing.
 
-use std::fs::{self, File};
+use std::fs;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command};
 use std::time::Duration;
 
+use lorafuse::DType;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
-use serde_json::json;
 
 use super::{Desk, FUSE, Run};
 use crate::support::*;
@@ -22,12 +22,9 @@ fn desk() -> Desk {
     let big = desk.folder.join("big");
     fs::rename(big.join("model.safetensors"), big.join("model-00001-of-00002.safetensors"))
         .unwrap();
-    let (path, bytes) = (big.join("model-00002-of-00002.safetensors"), 128 << 20);
-    let entry = json!({"dtype": "BF16", "shape": [bytes / 8192, 4096], "data_offsets": [0, bytes]});
-    let header = json!({"filler.weight": entry}).to_string();
-    fs::write(&path, [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat()).unwrap();
-    let file = File::options().write(true).open(path).unwrap();
-    file.set_len(8 + header.len() as u64 + bytes).unwrap();
+    let filler = Folder::hollow(&[("filler.weight", DType::BF16, &[16384, 4096])]);
+    fs::rename(filler.join("model.safetensors"), big.join("model-00002-of-00002.safetensors"))
+        .unwrap();
     desk
 }
 

@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use lorafuse::{Tensor, WeightMap};
+use lorafuse::{DType, Tensor, WeightMap};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -49,6 +49,28 @@ impl Folder {
         fs::create_dir_all(self.join(name).parent().unwrap()).unwrap();
         fs::write(self.join(name), content).unwrap();
         self
+    }
+
+    /// Lengthens a file with a hole, which reads as zeros and takes no space.
+    pub fn extend(&self, name: &str, len: u64) {
+        fs::File::options().write(true).open(self.join(name)).unwrap().set_len(len).unwrap();
+    }
+
+    /// A `model.safetensors` whose values are all one hole.
+    pub fn hollow(tensors: &[(&str, DType, &[usize])]) -> Self {
+        let (mut header, mut end) = (json!({}), 0);
+        for (name, dtype, shape) in tensors {
+            let offsets = [end, end + shape.iter().product::<usize>() * dtype.bits() / 8];
+            header[name] =
+                json!({"dtype": dtype.to_string(), "shape": shape, "data_offsets": offsets});
+            end = offsets[1];
+        }
+        let (folder, header) = (Self::new(), header.to_string());
+        let start = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+        folder
+            .write("model.safetensors", &start)
+            .extend("model.safetensors", (start.len() + end) as u64);
+        folder
     }
 
     /// A checkpoint in one file.

@@ -8,12 +8,15 @@ mod draft;
 mod files;
 mod models;
 mod packed;
+mod process;
 
 pub use array::*;
 pub use draft::*;
 pub use files::*;
 pub use models::*;
 pub use packed::*;
+#[cfg(target_os = "linux")]
+pub use process::*;
 
 use std::fmt::Debug;
 
