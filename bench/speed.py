@@ -10,6 +10,7 @@ from pathlib import Path
 
 import export_sections
 import library_sections
+import planning_sections
 import report
 from fixtures import Fixtures, Shape
 from settings import Settings
@@ -22,6 +23,8 @@ SECTIONS = {
     "dora": (export_sections.dora, "binary"),
     "scale": (export_sections.scale, "binary"),
     "quantized": (export_sections.quantized, "binary"),
+    "planning": (planning_sections.planning, "binary"),
+    "limits": (planning_sections.limits, "binary"),
     "load": (library_sections.load, "probe"),
     "apply": (library_sections.apply, "probe"),
 }
