@@ -18,6 +18,7 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from quality_baselines import BASELINES
@@ -35,6 +36,7 @@ RECIPES = (
     Recipe("medium", rank=8, scale=20, learning_rate=3e-4, layers=16, on_quantized=True),
     Recipe("strong", rank=32, scale=8, learning_rate=1.5e-3, layers=30, on_quantized=True),
 )
+DRAWS = 8
 LORAFUSE_OPTIONS: tuple[list[str], ...] = ([], ["--bits", "8"], ["--dequantize"])
 
 
@@ -85,11 +87,30 @@ def results(work: Path, name: str, binary: str, updates: Weights) -> Iterator[tu
         torch.manual_seed(0)
         yield label, {key: store(stored[key], update).values() for key, update in updates.items()}
     for options in LORAFUSE_OPTIONS:
-        with tempfile.TemporaryDirectory(dir=work) as scratch:
-            output = Path(scratch) / "fused"
-            inputs: list[str | Path] = ["--model", work / "q4", "--adapter", work / name]
-            run(binary, "fuse", *inputs, "--output", output, *options)
-            yield f"`{' '.join(['lorafuse fuse', *options])}`", read_weights(output)
+        yield f"`{' '.join(['lorafuse fuse', *options])}`", fuse(work, work / name, binary, options)
+
+
+def fuse(work: Path, adapter: Path, binary: str, options: list[str]) -> Weights:
+    with tempfile.TemporaryDirectory(dir=work) as scratch:
+        output = Path(scratch) / "fused"
+        inputs: list[str | Path] = ["--model", work / "q4", "--adapter", adapter]
+        run(binary, "fuse", *inputs, "--output", output, *options)
+        return read_weights(output)
+
+
+def redraws(work: Path, name: str, binary: str) -> Iterator[Weights]:
+    """The same update with other random draws. They depend on the factors, whose signs can flip."""
+    factors = load_file(work / name / "adapters.safetensors")
+    for draw in range(1, DRAWS + 1):
+        rank = min(min(factor.shape) for factor in factors.values())
+        signs = torch.tensor([-1.0 if draw >> bit & 1 else 1.0 for bit in range(rank)])
+        flipped = {
+            k: v * (signs if k.endswith("a") else signs[:, None]) for k, v in factors.items()
+        }
+        with tempfile.TemporaryDirectory(dir=work) as adapter:
+            shutil.copy(work / name / "adapter_config.json", adapter)
+            save_file(flipped, Path(adapter) / "adapters.safetensors")
+            yield fuse(work, Path(adapter), binary, [])
 
 
 def predictions(model: Model, weights: Weights) -> list[Tensor]:
@@ -127,7 +148,16 @@ def report(model: Model, work: Path, recipe: Recipe, binary: str) -> None:
             f"| {training:.4f} | {training / effect[0]:.2%} | {unrelated:.4f} |",
             flush=True,
         )
-    print()
+    others = [
+        divergences(unmerged, predictions(model, base | weights))
+        for weights in redraws(work, recipe.name, binary)
+    ]
+    shares, unrelated_all = [kl / effect[0] for kl, _ in others], [kl for _, kl in others]
+    print(
+        f"\nOver {DRAWS} other draws of `lorafuse fuse`, the share of the effect is "
+        f"{statistics.mean(shares):.2%} ({min(shares):.2%} to {max(shares):.2%}), and KL on "
+        f"unrelated text {statistics.mean(unrelated_all):.4f} (at most {max(unrelated_all):.4f}).\n"
+    )
 
 
 def main() -> None:

@@ -135,7 +135,10 @@ inline void round_group(const Group& group, int old_bits, int bits, Key key) {
       overshoot <= even_step + slack && __builtin_fabsf(scale) <= even_step * (1 + 2 / top) + slack;
   if (bits < old_bits || !fits) {
     scale = nearest<Type>(even_step);
-    bias = nearest<Type>(old_bias + low);
+    // A new grid moves by up to half a step, so that the anchor lies on it.
+    const float place = anchor >= 0 ? clamp((height[anchor] - low) / scale, 0, top) : 0;
+    const float past = place - static_cast<float>(static_cast<int>(place + 0.5f));
+    bias = nearest<Type>(old_bias + low + past * scale);
   }
   group.scale = scale;
   group.bias = bias;
@@ -164,7 +167,7 @@ inline void round_group(const Group& group, int old_bits, int bits, Key key) {
     const float nudge = boost * movable[j] + dither * draw(key, first_column + j);
     codes[j] = static_cast<uint8_t>(below + ((fraction > 0) & (fraction + nudge > 0.5f)));
   }
-  if (anchor >= 0 && fits) {
+  if (anchor >= 0) {
     codes[anchor] = static_cast<uint8_t>(position[anchor] + 0.5f);
   }
 }

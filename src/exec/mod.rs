@@ -79,10 +79,12 @@ impl Progress {
     }
 }
 
+pub type Observer = dyn Fn(&Progress) + Send + Sync;
+
 /// How the caller follows and steers a run.
 #[derive(Clone, Copy)]
 pub struct Control<'a> {
-    pub progress: Option<&'a (dyn Fn(&Progress) + Send + Sync)>,
+    pub progress: Option<&'a Observer>,
     /// Asked before each job. An error ends the run.
     pub proceed: &'a (dyn Fn() -> Result<()> + Sync),
     /// Which of how many equal shares of the bytes to do.

@@ -8,6 +8,7 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::Worker;
 use super::backend::Backend;
+use crate::DType;
 use crate::adapter::matrix::{Dense, Matrix};
 use crate::adapter::update::{Axis, Pair, Update};
 use crate::error::Result;
@@ -15,10 +16,9 @@ use crate::mlx::Tensor;
 use crate::mlx::kernel::{Block, Rounding, Terms};
 use crate::plan::step::Edit;
 use crate::storage::Storage;
-use crate::{DType, names};
 
 /// A product of two factors, the right one laid out for the backend.
-struct Product {
+pub struct Product {
     left: Dense,
     right: Tensor,
     scale: f32,
@@ -186,7 +186,7 @@ impl<'a> Prepared<'a> {
             rounding: Rounding {
                 seed: seed.digest(),
                 first_row: 0,
-                anchors: anchors(worker, rows_of_run)?,
+                anchors: super::anchors::choose(worker, rows_of_run)?,
             },
         })
     }
@@ -372,21 +372,8 @@ fn narrow(values: &[f64], shape: &[usize]) -> Result<Tensor> {
     Tensor::from_f32(&values.iter().map(|value| *value as f32).collect::<Vec<_>>(), shape)
 }
 
-fn anchors(worker: &Worker, rows: Range<usize>) -> Result<Option<Tensor>> {
-    let step = worker.step;
-    // A table's columns are outputs, and meet no activations.
-    match step.to {
-        Storage::Affine { group, .. }
-            if step.from == step.to && !names::is_embedding(names::parent(&step.name)) =>
-        {
-            super::anchors::choose(&column_square_sums(worker, rows, None)?, group).map(Some)
-        }
-        _ => Ok(None),
-    }
-}
-
 /// A pass of its own over the weight, so that no more than a block of it is ever in memory.
-fn column_square_sums(
+pub fn column_square_sums(
     worker: &Worker,
     all: Range<usize>,
     product: Option<&Product>,

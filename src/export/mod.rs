@@ -16,7 +16,7 @@ use writer::Writer;
 
 use crate::checkpoint::config;
 use crate::error::{IoContext, Result, ensure};
-use crate::exec::{self, Control};
+use crate::exec::{self, Control, Observer};
 use crate::format::staging::{Destination, Replaceable, Staging};
 use crate::mlx::kernel::Sums;
 use crate::{Checkpoint, Plan, Progress, Report};
@@ -33,7 +33,7 @@ const CHECKPOINT: Replaceable = ("a checkpoint folder", |files| {
 #[must_use]
 pub struct ExportOptions {
     pub(crate) overwrite: bool,
-    progress: Option<Arc<dyn Fn(&Progress) + Send + Sync>>,
+    progress: Option<Arc<Observer>>,
     cancel: Option<Arc<AtomicBool>>,
 }
 

@@ -40,6 +40,7 @@ pub fn carry(name: &str, dtype: DType, shape: &[usize], to: Storage) -> Step {
         from,
         to,
         edits: Vec::new(),
+        feeders: Vec::new(),
     }
 }
 
@@ -76,6 +77,7 @@ impl Guard<'_> {
             from: stored_as,
             to,
             edits: Vec::new(),
+            feeders: Vec::new(),
         };
         if let Some(replacement) = replacement {
             self.replace(&mut step, replacement, is_in_base, placed)?;
@@ -85,6 +87,9 @@ impl Guard<'_> {
             step.edits.extend(edit);
         }
         check_together(&step)?;
+        if step.has_anchors() {
+            step.feeders = super::feeders::of(self.catalog, &step);
+        }
         Ok(step)
     }
 

@@ -2,6 +2,7 @@
 
 mod conversion;
 mod experts;
+mod feeders;
 mod formats;
 mod fusion;
 mod guard;

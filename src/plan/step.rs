@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::adapter::update::Update;
 use crate::format::header::Stored;
+use crate::names;
 use crate::storage::{Part, Storage};
 
 #[derive(Clone, Debug)]
@@ -44,11 +45,20 @@ pub struct Step {
     pub from: Storage,
     pub to: Storage,
     pub edits: Vec<Edit>,
+    /// The base's weights that scale this one's inputs, a row for each, if rounding can use them.
+    pub feeders: Vec<Step>,
 }
 
 impl Step {
     pub fn rows(&self) -> usize {
         self.shape.iter().product::<usize>().checked_div(self.cols).unwrap_or(0)
+    }
+
+    /// Whether the update is rounded onto the weight's own grid, and its columns meet activations.
+    pub fn has_anchors(&self) -> bool {
+        matches!(self.to, Storage::Affine { .. })
+            && self.from == self.to
+            && !names::is_embedding(names::parent(&self.name))
     }
 
     /// Whether the bytes go through as they are.

@@ -132,20 +132,47 @@ fn a_second_fusion_draws_afresh_even_with_the_same_adapter() {
 }
 
 #[test]
-fn an_unusual_column_gets_its_update_far_more_exactly() {
-    let mut model = dense(SHAPE);
-    let weight = model.get(&format!("{Q}.weight"));
-    let quiet = Nd::from_fn(SHAPE[0], SHAPE[1], |row, col| {
-        weight.at(row, col) * if col == 70 { 0.2 } else { 1.0 }
-    });
-    model.tensors.insert(format!("{Q}.weight"), quiet.f32());
-    model.quantize(Q, 4, 64, DType::F16);
-    let (base, lora) = (model.map(), lora(0.01, 1));
-    let off = unpack(&fused(&base, &lora.peft(), Fusion::new()).unwrap(), Q)
-        .plus(-1.0, &unpack(&base, Q))
-        .plus(-1.0, &lora.update(Q));
-    let energy = |col| (0..SHAPE[0]).map(|row| off.at(row, col).powi(2)).sum::<f64>();
-    assert!(energy(70) * 100.0 < energy(71));
+fn a_column_that_may_meet_large_inputs_gets_its_update_far_more_exactly() {
+    let key = |name| format!("model.layers.0.{name}.weight");
+    let shapes = [
+        ("mlp.up_proj", vec![192, 128]),
+        ("mlp.down_proj", vec![128, 192]),
+        ("self_attn.q_proj", vec![128, 128]),
+        ("input_layernorm", vec![128]),
+        ("post_attention_layernorm", vec![128]),
+    ];
+    // The tensor that shows it, which of its values are scaled and by what, and the module.
+    let cases: [(_, fn(usize) -> bool, _, _); 4] = [
+        ("self_attn.q_proj", |at| at % 128 == 70, 0.2, "self_attn.q_proj"),
+        ("input_layernorm", |at| at == 70, 100.0, "self_attn.q_proj"),
+        ("post_attention_layernorm", |at| at == 70, 100.0, "mlp.up_proj"),
+        ("mlp.up_proj", |at| at / 128 == 70, 4.0, "mlp.down_proj"),
+    ];
+    for (sign, is_scaled, times, module) in cases {
+        let mut model = Model::of(
+            shapes.clone().map(|(name, shape)| (key(name), shape)),
+            DType::F16,
+            json!({}),
+        );
+        let mut values = model.get(&key(sign));
+        let scaled = values.values.iter_mut().enumerate().filter(|(at, _)| is_scaled(*at));
+        scaled.for_each(|(_, value)| *value *= times);
+        model.tensors.insert(key(sign), values.f32());
+        // The larger update needs a new grid in most groups.
+        let mut lora = Lora::on(&model, &[module], 4, 1);
+        for (name, _) in &shapes[..3] {
+            model.quantize(&format!("model.layers.0.{name}"), 4, 64, DType::F16);
+        }
+        let (base, module) = (model.map(), format!("model.layers.0.{module}"));
+        for scale in [0.06, 3.0] {
+            lora.scale = scale;
+            let off = unpack(&fused(&base, &lora.peft(), Fusion::new()).unwrap(), &module)
+                .plus(-1.0, &unpack(&base, &module))
+                .plus(-1.0, &lora.update(&module));
+            let energy = |col| (0..off.rows()).map(|row| off.at(row, col).powi(2)).sum::<f64>();
+            assert!(energy(70) * 100.0 < energy(71), "{sign} at {scale}");
+        }
+    }
 }
 
 #[test]
