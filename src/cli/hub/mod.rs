@@ -67,6 +67,7 @@ impl Hub {
     }
 
     fn model(&mut self, snapshot: &Snapshot, need: Need) -> Result<PathBuf> {
+        let mut indexed;
         let mut shards = select::unindexed_shards(snapshot);
         let index = select::index(snapshot);
         if shards.is_empty() && index.is_none() {
@@ -77,18 +78,17 @@ impl Hub {
         snapshot.download(&descriptions)?;
 
         let checkpoint = index.map(|_| Checkpoint::open(&snapshot.folder)).transpose()?;
-        let mut of_stage = None;
         // An index is stale if it names none of the files, as after a conversion to MLX.
         let is_current = |it: &&Checkpoint| it.shards().iter().any(|shard| snapshot.has(shard));
         if let Some(checkpoint) = checkpoint.as_ref().filter(is_current) {
-            shards = checkpoint.shards();
+            indexed = checkpoint.shards();
             if let Need::Weights(part) = need
                 && let Some(stage) = part.stage(checkpoint.catalog())?
             {
-                of_stage = Some(stage.shards(checkpoint)?);
+                indexed = stage.shards(checkpoint)?;
             }
+            shards = indexed.iter().map(String::as_str).collect();
         }
-        shards.retain(|shard| of_stage.as_ref().is_none_or(|own| own.iter().any(|it| it == shard)));
 
         if matches!(need, Need::Weights(_)) {
             let (side, doubtful) = select::side_files(snapshot);
