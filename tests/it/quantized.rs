@@ -142,7 +142,8 @@ fn a_column_that_may_meet_large_inputs_gets_its_update_far_more_exactly() {
         ("post_attention_layernorm", vec![128]),
     ];
     // The tensor that shows it, which of its values are scaled and by what, and the module.
-    let cases: [(_, fn(usize) -> bool, _, _); 4] = [
+    type Chosen = fn(usize) -> bool;
+    let cases: [(_, Chosen, _, _); 4] = [
         ("self_attn.q_proj", |at| at % 128 == 70, 0.2, "self_attn.q_proj"),
         ("input_layernorm", |at| at == 70, 100.0, "self_attn.q_proj"),
         ("post_attention_layernorm", |at| at == 70, 100.0, "mlp.up_proj"),
