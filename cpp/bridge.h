@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <system_error>
 
 #include "mlx/array.h"
 #include "mlx/distributed/distributed.h"
@@ -17,6 +18,10 @@ namespace rust::behavior {
 template <typename Try, typename Fail>
 static void trycatch(Try&& body, Fail&& fail) noexcept try {
   body();
+} catch (const std::system_error& error) {
+  fail(error.code() == std::errc::resource_unavailable_try_again
+           ? "cannot start a thread; use fewer, or raise `ulimit -u` and `ulimit -v`"
+           : error.what());
 } catch (const std::exception& error) {
   fail(error.what());
 } catch (...) {

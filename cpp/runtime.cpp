@@ -5,7 +5,6 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
-#include <system_error>
 #include <vector>
 
 #include "bridge.h"
@@ -49,12 +48,7 @@ class Lease {
     std::lock_guard lock(pool().mutex);
     auto& idle = pool().idle[device == mx::Device::gpu];
     if (idle.empty()) {
-      try {
-        return mx::new_thread_unsafe_stream(device);
-      } catch (const std::system_error& error) {
-        throw std::runtime_error(std::string("cannot start a thread (") + error.what() +
-                                 "); use fewer threads, or raise `ulimit -u` and `ulimit -v`");
-      }
+      return mx::new_thread_unsafe_stream(device);
     }
     mx::Stream stream = idle.back();
     idle.pop_back();

@@ -7,7 +7,9 @@ use std::time::Duration;
 use std::{env, fs};
 
 use lorafuse::distributed::{self, Group};
-use lorafuse::{Adapter, Checkpoint, DType, ExportOptions, Fusion, Result, Split, Tensor};
+use lorafuse::{
+    Adapter, Checkpoint, DType, ErrorKind, ExportOptions, Fusion, Result, Split, Tensor,
+};
 use rustix::process::{Signal, getpid, kill_process};
 use serde_json::json;
 
@@ -15,6 +17,8 @@ use crate::support::*;
 
 fn act(role: &str, base: &str, adapter: &str, out: &str, timeout: u64) -> Result<String> {
     let group = Group::join(Duration::from_secs(timeout))?;
+    refused(Group::join(Duration::ZERO), ErrorKind::InvalidArgument, &["more than zero"]);
+    refused(Group::join(Duration::from_secs(1)), ErrorKind::Distributed, &["already"]);
     let checkpoint = Checkpoint::open(base)?;
     let fusion = Fusion::new()
         .threads(1)
@@ -28,6 +32,8 @@ fn act(role: &str, base: &str, adapter: &str, out: &str, timeout: u64) -> Result
         let own =
             Tensor::from_f32(&vec![group.rank() as f32; 2 * group.rank()], &[group.rank(), 2])?;
         assert!(group.send(&own, group.rank()).is_err());
+        let unusual = Tensor::from_bytes(DType::F8E4M3, &[1], &[0])?;
+        refused(group.send(&unusual, next), ErrorKind::InvalidArgument, &["cannot be sent"]);
         group.send(&own, next)?;
         let got = group.recv(previous)?;
         return Ok(format!(

@@ -458,6 +458,8 @@ fn options_out_of_range_are_refused() {
             &[mention],
         )
     };
+    let roundabout = job.export(Fusion::new(), job.place.join("no/../out"), &ExportOptions::new());
+    refused(roundabout, ErrorKind::Destination, &["does not exist"]);
     refuse(Fusion::new().threads(0), "threads");
     refuse(Fusion::new().min_retained(f64::NAN), "from 0 to 1");
     refuse(Fusion::new().dtype(DType::I8), "I8");

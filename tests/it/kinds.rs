@@ -357,3 +357,15 @@ fn a_new_tensor_is_taken_whole_at_any_scale_with_a_warning() {
         assert_eq!(got.report().unwrap().warnings().concat().contains("taken whole"), scale != 1.0);
     }
 }
+
+#[test]
+fn dora_cannot_rescale_a_row_of_zeros() {
+    let mut model = Model::with(&[("w.weight", &[2, 3])], json!({}));
+    let mut draft = Draft::peft(json!({"use_dora": true}));
+    draft.linear("w", [2, 3]);
+    draft.add("w.lora_magnitude_vector", &[2]);
+    let zeros = |cols| Nd::from_fn(2, cols, |_, _| 0.0).f32();
+    model.tensors.insert("w.weight".into(), zeros(3));
+    draft.tensors.insert("w.lora_B.weight".into(), zeros(2));
+    refused(draft.fuse(&model), lorafuse::ErrorKind::NotFinite, &["w.weight", "DoRA"]);
+}

@@ -79,3 +79,12 @@ fn wrong_lengths_values_and_modules_are_errors() {
     refused(adapter.layer("model.embed_tokens"), ErrorKind::Unsupported, &["embed_tokens"]);
     refused(adapter.layer(V), ErrorKind::InvalidArgument, &[V]);
 }
+
+#[test]
+fn a_batch_of_integers_is_refused() {
+    let layer = Layer::new(&[1.0, 2.0], &[3.0], 1, 1.0).unwrap();
+    let input =
+        lorafuse::mlx::Array::from_f32(&[1.0, 2.0], &[2]).unwrap().astype(DType::I32).unwrap();
+    let output = lorafuse::mlx::Array::from_f32(&[0.0], &[1]).unwrap();
+    refused(layer.apply_batch(&input, &output), ErrorKind::InvalidArgument, &["I32"]);
+}

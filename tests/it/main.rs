@@ -3,7 +3,9 @@
 mod support;
 
 mod blend;
+mod blend_refusals;
 mod bridge;
+mod checkpoints;
 #[cfg(feature = "cli")]
 mod cli;
 mod distributed;

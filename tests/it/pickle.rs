@@ -130,6 +130,23 @@ fn other_files_in_its_place_are_named() {
     invalid(&case.file(&case.pickle)[..300], "truncated");
     invalid(&zip(&[("data.pkl", &case.pickle)]), "no data/0");
     invalid(&case.file(&[&b"}"[..], &text("epoch"), b"K\x03s."].concat()), "epoch is no tensor");
+    invalid(&case.file(b"K\x03."), "not a dictionary");
+    invalid(&case.file(b"}K\x01K\x03s."), "key that is no name");
+    invalid(&case.file(b"]."), "operation 0x5d");
+
+    let mut compressed = case.file(&case.pickle);
+    let directory = compressed.windows(4).position(|mark| mark == b"PK\x01\x02").unwrap();
+    compressed[directory + 10] = 8;
+    refused(case.read(&compressed), ErrorKind::Unsupported, &["compressed"]);
+    let a = tensor("Float", 1, [3, 12], [12, 1]);
+    let negated = [&a[..a.len() - 2], b"}tR"].concat();
+    refused(case.read(&case.file(&state_dict(&negated, &a))), ErrorKind::Unsupported, &["negated"]);
+    let (shape, at) = (
+        [b"(", &numbers(&[1; 17])[..], b"t"].concat(),
+        a.windows(2).position(|mark| mark == b"tQ").unwrap() + 7,
+    );
+    let deep = [&a[..at], &shape, &a[at + 11..]].concat();
+    refused(case.read(&case.file(&state_dict(&deep, &a))), ErrorKind::Limit, &["16 axes"]);
 }
 
 #[test]

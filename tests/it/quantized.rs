@@ -411,6 +411,15 @@ fn small_float_formats_dequantise_and_are_otherwise_refused() {
         result.get(&format!("{Q}.weight")).unwrap(),
         &Nd::from_fn(2, 32, |row, col| value(row * 32 + col)).plus(1.0, &lora.update(Q)),
     );
+
+    for (extra, kind, mention) in [
+        (format!("{Q}.biases"), ErrorKind::InvalidCheckpoint, "has biases"),
+        ("experts.down_proj_blocks".into(), ErrorKind::Unsupported, "transformers' mxfp4"),
+    ] {
+        let mut map = model.map();
+        map.insert(extra, model.tensors[&format!("{Q}.scales")].clone());
+        refused(fused(&map, &lora.mlx(), Fusion::new().dequantize(true)), kind, &[mention]);
+    }
 }
 
 #[test]

@@ -387,3 +387,14 @@ fn an_error_folds_like_problems_and_escapes_names() {
     let shown = refused(configured(json!({"a\u{1b}[2J\nb": 1})), Unsupported, &[r"a\u{1b}[2J\nb"]);
     assert!(!shown.contains(char::is_control));
 }
+
+#[test]
+fn a_config_that_lacks_a_rank_or_has_no_names_is_refused() {
+    refused(configured(json!({"target_modules": [3]})), InvalidAdapter, &["list of names"]);
+    let mut draft = Draft::peft(json!({"peft_type": "LOKR", "r": null}));
+    draft.add("w.lokr_w1", &[2, 2]);
+    draft.add("w.lokr_w2", &[2, 2]);
+    refused(Adapter::open(draft.save()), InvalidAdapter, &["depends on r"]);
+    refused(Adapter::open(Folder::new()), InvalidAdapter, &["the folder that training wrote"]);
+    refused(Adapter::open(Folder::new().write("adapters.npz", "")), Unsupported, &["npz"]);
+}

@@ -350,3 +350,23 @@ fn a_stage_reads_only_its_own_factors() {
         &["layers.1"],
     );
 }
+
+#[test]
+fn a_stage_needs_layers_and_tensors() {
+    let flat = Model::with(&[("w.weight", &[2, 2])], serde_json::json!({})).map().catalog();
+    refused(
+        Stage::split(&flat, 0, 1, Split::Even),
+        ErrorKind::Unsupported,
+        &["no numbered layers"],
+    );
+    let mut model = Model::llama(1, DType::F32);
+    model.config["num_hidden_layers"] = 1000.into();
+    let split = Stage::split(&model.map().catalog(), 0, 2, Split::Bytes);
+    refused(split, ErrorKind::InvalidCheckpoint, &["more than the model has tensors"]);
+
+    let (base, place) = (model.save(), Folder::new());
+    let base = Checkpoint::open(&base).unwrap();
+    let plan = Fusion::new().stage(Stage::matching(|_| false)).plan(base.catalog()).unwrap();
+    let export = plan.export(&base, place.join("out"), &Default::default());
+    refused(export, ErrorKind::InvalidArgument, &["no tensors"]);
+}

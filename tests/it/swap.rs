@@ -82,3 +82,18 @@ fn an_unusable_config_fails_only_the_adapter_that_needs_it() {
     refused(slot.load_adapter(head.path(), 1.0), ErrorKind::InvalidCheckpoint, &["config.json"]);
     model.assert_fused(slot.weights(), &plain.expected(&model, 1.0));
 }
+
+#[test]
+fn a_slots_options_have_no_adapter_and_no_conversion() {
+    let model = Model::llama(1, DType::F32);
+    let adapter = lorafuse::Adapter::open(Lora::on(&model, &["q_proj"], 2, 1).peft()).unwrap();
+    let slot = |options| Slot::with_options(model.map(), options);
+    let options = lorafuse::Fusion::new;
+    refused(slot(options().adapter(&adapter, 1.0)), ErrorKind::InvalidArgument, &["`swap`"]);
+    refused(slot(options().dtype(DType::F16)), ErrorKind::InvalidArgument, &["cannot convert"]);
+
+    let mut slot = slot(options().threads(1)).unwrap();
+    refused(slot.swap(&adapter, 1e39), ErrorKind::NotFinite, &["scale is 1e39"]);
+    slot.swap(&adapter, 1.0).unwrap();
+    assert_same(&slot.into_base(), &model.map());
+}
