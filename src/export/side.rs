@@ -9,7 +9,7 @@ use walkdir::WalkDir;
 
 use crate::error::{ErrorKind, IoContext, Result};
 use crate::format::input::Input;
-use crate::format::{header, staging};
+use crate::format::{folder, header, staging};
 use crate::{Checkpoint, adapter};
 
 /// Folders that hold the unfused model in another format, or no part of the model.
@@ -142,6 +142,7 @@ fn is_left_out(checkpoint: &Checkpoint, relative: &Path) -> bool {
             })
     };
     FOLDERS.contains(&&*name)
+        || (!is_nested && folder::is_training(checkpoint.path(), &name))
         || relative == Path::new(adapter::settings::FILE)
         || (is_weights && !(is_nested && (is_numbered_module || is_other_model())))
 }

@@ -15,6 +15,11 @@ pub fn split(path: &Path) -> Result<(PathBuf, Option<String>)> {
     Ok((folder.unwrap_or(Path::new(".")).into(), name))
 }
 
+/// Whether an entry of a model's folder is a trainer's checkpoint or an adapter.
+pub fn is_training(folder: &Path, name: &str) -> bool {
+    name.starts_with("checkpoint-") || folder.join(name).join("adapter_config.json").exists()
+}
+
 /// The sorted names in a folder, less hidden ones such as macOS's `._` companions.
 pub fn list(folder: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();

@@ -99,10 +99,7 @@ impl Destination {
             "{path} is a mount point, which cannot be replaced; choose a folder inside it"
         );
         let files = super::folder::list(&self.path)?;
-        let is_training = |name: &&str| {
-            name.starts_with("checkpoint-")
-                || self.path.join(name).join("adapter_config.json").exists()
-        };
+        let is_training = |name: &&str| super::folder::is_training(&self.path, name);
         let mut work = files.iter().map(String::as_str).filter(is_training).chain([".git"]);
         if let Some(name) = work.find(|name| self.path.join(name).exists()) {
             return Err(error!(

@@ -162,7 +162,9 @@ pub fn square_sums(
     terms: &Terms,
     by_column: bool,
 ) -> Result<Vec<f64>> {
-    let (spec, operands) = describe(set, block, terms, block.storage, &Rounding::default())?;
+    // Nothing is encoded, so any block that can be decoded will do.
+    let to = Storage::Dense(block.storage.real());
+    let (spec, operands) = describe(set, block, terms, to, &Rounding::default())?;
     let len = if by_column { block.cols } else { block.rows } * 8;
     ensure!(
         len <= limits::AXIS_LENGTH,

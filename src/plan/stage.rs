@@ -16,7 +16,8 @@ use crate::{Catalog, Checkpoint, names};
 #[non_exhaustive]
 pub enum Ownership {
     /// The first stage gets embeddings, vision towers and projectors, and the last gets the rest,
-    /// such as the final norm and the head. If the head is tied, it gets the embedding too.
+    /// such as the final norm and the head. If the head is tied and not stored, it gets the
+    /// embedding too.
     #[default]
     Ends,
     /// Every stage gets them all, as mlx-lm and exo expect.

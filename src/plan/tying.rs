@@ -175,6 +175,7 @@ impl Ends {
     ) -> Result<()> {
         let ends = [&self.embedding, &self.head];
         let [input, output] = ends.map(|key| placements.get(key).cloned().unwrap_or_default());
+        let twins = || catalog.has(&self.head).then(|| ends.map(String::clone));
         for (own, other_key, others) in
             [(&input, &self.head, &output), (&output, &self.embedding, &input)]
         {
@@ -183,9 +184,14 @@ impl Ends {
                 let adapter = &members[placed.adapter].contents;
                 if !acts_on_both(placed, others, adapter, catalog) {
                     outcome.is_untied |= !adapter.ends_agree;
+                    // Untying brings a stored head into use, which training may have ignored.
+                    let is_kept = adapter.dialect == Dialect::Peft && !output.iter().any(is_saved);
+                    if self.is_tied == Some(true) && is_kept {
+                        outcome.twins = twins();
+                    }
                 } else if self.is_tied == Some(true) {
                     placements.entry(other_key.clone()).or_default().push(placed.clone());
-                    outcome.twins = catalog.has(&self.head).then(|| ends.map(String::clone));
+                    outcome.twins = twins();
                 } else if !is_frozen(placed) {
                     outcome.warnings.push(format!(
                         "the config does not say whether {} is tied to {}, so only the embedding is changed; if it is tied, set {FLAG} to true in the base's config",

@@ -8,7 +8,7 @@ use super::naming;
 use crate::adapter::Member;
 use crate::adapter::matrix::Matrix;
 use crate::adapter::sum::{self, Term};
-use crate::adapter::update::{Change, Frame, Pair, Target, Update};
+use crate::adapter::update::{Change, Frame, Pair, Presence, Target, Update};
 use crate::error::{Error, Problems, Result, bail, ensure, error};
 use crate::format::header::Stored;
 use crate::plan::resolve::Resolver;
@@ -45,7 +45,7 @@ impl Factors {
 pub struct Whole {
     pub tensor: Arc<Stored>,
     /// Whether it replaces the base's in place, as opposed to being in a copy of its module.
-    pub is_frozen: bool,
+    pub is_in_place: bool,
 }
 
 #[derive(Default)]
@@ -138,11 +138,11 @@ impl Gathered {
             limits::RANK
         );
         // PEFT saves a trained module by wrapping it, which nothing else in or on it survives.
-        for (path, _) in self.whole.iter().filter(|(_, whole)| !whole.is_frozen) {
+        for (path, _) in self.whole.iter().filter(|(_, whole)| !whole.is_in_place) {
             let module = names::parent(path);
             let inside = format!("{module}.");
             let others = self.whole.iter().filter_map(|(other, whole)| {
-                (whole.is_frozen || names::parent(other) != module).then_some(other)
+                (whole.is_in_place || names::parent(other) != module).then_some(other)
             });
             let mut others = self.factors.keys().chain(others);
             if let Some(other) = others.find(|other| *other == module || other.starts_with(&inside))
@@ -173,7 +173,9 @@ impl Gathering<'_> {
         let sum = |pair: &Pair| vec![Term { pair: pair.clone(), scale }];
         let factors = match &target.change {
             Change::Saved { tensor, is_frozen } => {
-                let whole = Whole { tensor: tensor.clone(), is_frozen: *is_frozen };
+                // Biases are trained where they stand.
+                let is_in_place = *is_frozen || target.presence == Presence::Required;
+                let whole = Whole { tensor: tensor.clone(), is_in_place };
                 return self.add_whole(member, target, whole);
             }
             Change::Experts(experts) if is_own && tool == Dialect::MlxLm => Factors {
@@ -319,7 +321,7 @@ impl Gathering<'_> {
         // PEFT saves an adapted embedding or head along with its factors, changed or not.
         if let Some((base, resolver)) = &self.base
             && let Some(key) = resolver.tensor(&target.path())?
-            && whole.is_frozen
+            && whole.is_in_place
             && base.holds(&key, &whole.tensor)?
         {
             return Ok(());
@@ -329,7 +331,7 @@ impl Gathering<'_> {
             && whole.tensor.dtype.is_real();
         let path = target.path();
         ensure!(
-            (is_kept && member.weight == 1.0) || self.base.is_some() || !whole.is_frozen,
+            (is_kept && member.weight == 1.0) || self.base.is_some() || !whole.is_in_place,
             InvalidArgument,
             "{path} is saved whole, and can be left out only if it is the base's own; give the base with --model"
         );

@@ -66,10 +66,10 @@ fn config(adapter: &Adapter, gathered: &Gathered) -> Object {
         let key = |module| format!("^{}", regex::escape(module));
         unusual.map(|(module, factors)| (key(module), value(factors.rank()))).collect()
     };
-    let trained = gathered.whole.iter().filter(|(_, whole)| !whole.is_frozen);
+    let trained = gathered.whole.iter().filter(|(_, whole)| !whole.is_in_place);
     let modules_to_save: BTreeSet<_> = trained.map(|(path, _)| names::parent(path)).collect();
     let saves_biases =
-        gathered.whole.iter().any(|(path, whole)| whole.is_frozen && names::leaf(path) == "bias");
+        gathered.whole.iter().any(|(path, whole)| whole.is_in_place && path.contains("bias"));
     let fields = [
         ("peft_type", json!("LORA")),
         ("base_model_name_or_path", json!(adapter.info().base_model())),

@@ -2,7 +2,7 @@
 
 use lorafuse::Dialect::{MlxLm, Peft};
 use lorafuse::{Adapter, BlendOptions, Checkpoint, DType, ErrorKind, Fusion, SaveOptions};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::support::*;
 
@@ -101,6 +101,23 @@ fn tied_ends_keep_their_meaning() {
     }
     let head = open(Lora::new([("lm_head", [VOCABULARY, HIDDEN])], 2, 2).peft());
     refused(head.save(output.join("out"), MlxLm, &on(&base)), ErrorKind::Unsupported, &["lm_head"]);
+}
+
+#[test]
+fn trained_biases_are_saved_in_place_and_not_as_modules() {
+    let model = Model::llama(1, DType::F32);
+    let (base, v) = (model.save(), "model.layers.0.self_attn.v_proj");
+    for (module, shape, leaf) in [(v, [7, HIDDEN], "base_layer.bias"), (Q, [HIDDEN; 2], "bias")] {
+        let mut draft = Draft::peft(json!({"bias": "all"}));
+        let update = model.updated(&format!("{module}.weight"), &draft.linear(module, shape));
+        let bias = (format!("{v}.bias"), draft.add(&format!("{v}.{leaf}"), &[7]));
+        let saved = Folder::new();
+        open(draft.save()).save(&saved, Peft, &SaveOptions::new().overwrite(true)).unwrap();
+        model.assert_fused(&fuse(&base, &saved).unwrap(), &[update, bias].into());
+        let config: Value =
+            serde_json::from_slice(&snapshot(&saved)["adapter_config.json"]).unwrap();
+        assert_eq!([&config["bias"], &config["modules_to_save"]], [&json!("all"), &Value::Null]);
+    }
 }
 
 #[test]

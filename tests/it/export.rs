@@ -242,9 +242,11 @@ fn side_files_are_copied_through_links_and_other_weights_are_listed() {
     let stale = [
         ".git",
         "adapter_config.json",
+        "checkpoint-500",
         "consolidated.safetensors",
         "copy/model.safetensors",
         "llama.pt",
+        "lora",
         "model.onnx.data",
         "onnx",
         "original/consolidated.00.pth",
@@ -252,10 +254,12 @@ fn side_files_are_copied_through_links_and_other_weights_are_listed() {
         "pytorch_model.bin.index.json",
     ];
     for name in stale {
-        job.base.write(
-            &if [".git", "onnx"].contains(&name) { format!("{name}/file") } else { name.into() },
-            safetensors(&job.model.tensors, json!({})),
-        );
+        let file = match name {
+            ".git" | "onnx" | "checkpoint-500" => format!("{name}/file"),
+            "lora" => format!("{name}/adapter_config.json"),
+            _ => name.into(),
+        };
+        job.base.write(&file, safetensors(&job.model.tensors, json!({})));
     }
 
     assert_eq!(job.run().unwrap().files_left_out(), stale.map(PathBuf::from));

@@ -407,9 +407,17 @@ fn small_float_formats_dequantise_and_are_otherwise_refused() {
         &[Q, "mxfp4", "--dequantize"],
     );
     let result = fused(&model.map(), &lora.mlx(), Fusion::new().dequantize(true)).unwrap();
+    let weight = Nd::from_fn(2, 32, |row, col| value(row * 32 + col));
+    assert_rounded(result.get(&format!("{Q}.weight")).unwrap(), &weight.plus(1.0, &lora.update(Q)));
+
+    let mut dora = Draft::mlx("dora");
+    let sum = weight.plus(1.5, &dora.linear(Q, [2, 32]));
+    let magnitudes = dora.add(&format!("{Q}.m"), &[2]).values;
+    let norm = |row| (0..32).map(|col| sum.at(row, col).powi(2)).sum::<f64>().sqrt();
+    let result = fused(&model.map(), &dora.save(), Fusion::new().dequantize(true)).unwrap();
     assert_rounded(
         result.get(&format!("{Q}.weight")).unwrap(),
-        &Nd::from_fn(2, 32, |row, col| value(row * 32 + col)).plus(1.0, &lora.update(Q)),
+        &Nd::from_fn(2, 32, |row, col| magnitudes[row] * sum.at(row, col) / norm(row)),
     );
 
     for (extra, kind, mention) in [

@@ -206,6 +206,13 @@ fn a_stored_head_shares_a_change_only_if_it_really_is_the_embedding() {
     model.tensors.insert(HEAD.into(), head.f32());
     refused(draft.fuse(&model), InvalidCheckpoint, &[HEAD, "the two differ", FLAG]);
 
+    let mut one_end = Draft::peft(json!({}));
+    one_end.embedding("model.embed_tokens", TABLE);
+    refused(one_end.fuse(&model), InvalidCheckpoint, &[HEAD, "the two differ"]);
+    let mut new_head = Draft::peft(json!({"modules_to_save": ["lm_head"]}));
+    let trained = new_head.add(HEAD, &TABLE);
+    assert_eq!(new_head.assert_gives(&model, [(HEAD, trained)])[FLAG], false);
+
     let (base, place) = (model.save(), Folder::new());
     let base = Checkpoint::open(&base).unwrap();
     let fusion = Fusion::new().adapter(&Adapter::open(draft.save()).unwrap(), 1.0);

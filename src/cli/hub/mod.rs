@@ -41,13 +41,7 @@ impl Hub {
                 "{id} is neither a path here nor in the hub's cache, and HF_HUB_OFFLINE is set; check the path, or unset it"
             );
             let folder = cached().ok_or_else(|| Error::new(ErrorKind::NotFound, message))?;
-            // PEFT caches only an adapter's config and weights.
-            if matches!(need, Need::Adapter) && !folder.join("tokenizer_config.json").exists() {
-                self.warnings.push(format!(
-                    "the cached copy of {id} has no tokenizer; if its repository has one, run once without HF_HUB_OFFLINE"
-                ));
-            }
-            return Ok(folder);
+            return Ok(self.unchecked(id, need, folder));
         }
         let snapshot = match repository.snapshot() {
             Ok(snapshot) => snapshot,
@@ -56,7 +50,7 @@ impl Hub {
                 let folder = folder.ok_or_else(|| fault.explain(id))?;
                 self.warnings
                     .push(format!("the hub cannot be reached, so {id} is the cached copy"));
-                return Ok(folder);
+                return Ok(self.unchecked(id, need, folder));
             }
         };
         match need {
@@ -64,6 +58,18 @@ impl Hub {
             Need::Adapter | Need::Either => snapshot.complete(&select::adapter(&snapshot)?),
             Need::Weights(_) | Need::Headers => self.model(&snapshot, need),
         }
+    }
+
+    /// A cached copy that nothing can complete. Python's loaders cache only a config and weights.
+    fn unchecked(&mut self, id: &HubId, need: Need, folder: PathBuf) -> PathBuf {
+        let has_tokenizer =
+            ["tokenizer_config.json", "tokenizer.json"].iter().any(|it| folder.join(it).exists());
+        if matches!(need, Need::Adapter | Need::Weights(_)) && !has_tokenizer {
+            self.warnings.push(format!(
+                "the cached copy of {id} has no tokenizer; if its repository has one, run once with the hub in reach"
+            ));
+        }
+        folder
     }
 
     fn model(&mut self, snapshot: &Snapshot, need: Need) -> Result<PathBuf> {

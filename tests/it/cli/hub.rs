@@ -62,7 +62,8 @@ fn fetches_only_what_is_needed_once_and_then_works_offline() {
     run(&desk, &hub, FUSE).says(&[]);
     assert_eq!(hub.take_downloads(), [""; 0]);
     let requests = hub.requests();
-    Run::of(aimed(&desk, &hub.endpoint, FUSE).env("HF_HUB_OFFLINE", "true")).says(&[]);
+    Run::of(aimed(&desk, &hub.endpoint, FUSE).env("HF_HUB_OFFLINE", "true"))
+        .ends(0, &["copy of org/adapter has no tokenizer"]);
     assert_eq!(hub.requests(), requests);
     assert!(snapshot(desk.folder.join("out")) == first);
 }
@@ -172,7 +173,8 @@ fn a_silent_hub_is_given_up_on_and_the_cache_stands_in() {
     command.env("HF_HUB_DOWNLOAD_TIMEOUT", "0.2");
     Run::of(&mut command).ends(1, &["cannot be reached", "200ms"]);
     run(&desk, &MockHub::start(repos(&desk)), FUSE).says(&[]);
-    Run::of(command.args(["--adapter", "adapter"])).ends(0, &["org/base is the cached copy"]);
+    Run::of(command.args(["--adapter", "adapter"]))
+        .ends(0, &["org/base is the cached copy", "copy of org/adapter has no tokenizer"]);
     desk.assert_fused("out", 2.0);
 }
 
