@@ -3,6 +3,8 @@
 //! Mutating a real file nearly always breaks its offsets, and so never gets past the header. Two
 //! targets therefore take an *outline*: a config, then a line for each tensor, as `name F32 4 3`.
 
+use std::collections::BTreeMap;
+
 use lorafuse::{Adapter, Checkpoint, Fusion, ReadOptions, Split, Stage};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
@@ -21,7 +23,9 @@ pub fn weights(lines: &str) -> Option<Vec<u8>> {
         let bits = shape.iter().try_fold(dtype.bitsize(), |bits, length| bits.checked_mul(*length));
         Some((name, TensorView::new(dtype, shape, VALUES.get(..bits? / 8)?).ok()?))
     };
-    safetensors::serialize(lines.lines().filter_map(tensor), None).ok()
+    // The writer panics on a name that is given twice.
+    let tensors: BTreeMap<_, _> = lines.lines().filter_map(tensor).collect();
+    safetensors::serialize(tensors, None).ok()
 }
 
 /// Opens an adapter, and reads all of it.
