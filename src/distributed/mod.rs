@@ -41,13 +41,14 @@ use crate::{
     Catalog, Checkpoint, DType, ExportOptions, Plan, Report, Split, Stage, Tensor, limits,
 };
 
-/// Flushes stdout and ends the process at once.
+/// Flushes stdout and ends the process.
 ///
 /// MLX's calls cannot be interrupted, so one that timed out leaves a thread inside MLX, and an
-/// ordinary exit may then crash or hang. This one runs no destructors.
+/// ordinary exit may then crash or hang. This one runs destructors only if the code is 0 and no call
+/// has failed.
 pub fn exit(code: u8) -> ! {
     std::io::stdout().flush().ok();
-    link::exit_now(code)
+    link::exit(code)
 }
 
 /// The types that can be sent, by their number in a message's header.

@@ -4,6 +4,7 @@
 //! that failed. So they run on a thread that the caller can walk away from, and a link that has
 //! failed once is never used again.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -25,14 +26,22 @@ pub struct Link {
     thread: Option<JoinHandle<()>>,
 }
 
-/// Ends the process without running destructors, which crash if a thread is still inside MLX.
-pub fn exit_now(code: u8) -> ! {
-    ffi::exit_now(code.into()).ok();
+/// Whether a thread may have been left inside MLX.
+static HAS_FAILED: AtomicBool = AtomicBool::new(false);
+
+/// Ends the process. MLX's destructors finalise MPI, without which `mpirun` reports a failure. But
+/// they wait for every peer, and crash if a thread is still inside MLX, so only a success runs them.
+pub fn exit(code: u8) -> ! {
+    if code != 0 || HAS_FAILED.load(Ordering::Relaxed) {
+        ffi::exit_now(code.into()).ok();
+    }
     std::process::exit(code.into())
 }
 
 fn wait<T>(answer: &Receiver<Result<T>>, timeout: Duration, what: &str) -> Result<T> {
-    match answer.recv_timeout(timeout) {
+    let answer = answer.recv_timeout(timeout);
+    HAS_FAILED.fetch_or(!matches!(answer, Ok(Ok(_))), Ordering::Relaxed);
+    match answer {
         Ok(Ok(value)) => Ok(value),
         Ok(Err(error)) => Err(error!(
             Distributed,

@@ -1,7 +1,7 @@
-//! `fuse --distributed`, as two processes on loopback.
+//! `fuse --distributed`, as processes on one machine.
 
 use std::net::TcpListener;
-use std::process::Child;
+use std::process::{Child, Command};
 
 use serde_json::json;
 
@@ -32,6 +32,30 @@ fn two_ranks_write_what_one_does_and_only_the_first_reports() {
     let [first, second] = pair(&desk, [line; 2]);
     assert_eq!(first.says(&[]).json()["processes"], 2);
     assert_eq!(second.says(&[]).stdout, "");
+    desk.run(FUSE).says(&[]);
+    assert!(snapshot(desk.folder.join("shared")) == snapshot(desk.folder.join("out")));
+}
+
+#[test]
+#[ignore = "needs Open MPI"]
+fn mpirun_succeeds_only_if_every_rank_does() {
+    let desk = Desk::new();
+    let mpirun = |models: [&str; 3]| {
+        let mut command = Command::new("mpirun");
+        command.current_dir(&desk.folder).args(["--oversubscribe", "--mca", "btl", "^tcp"]);
+        command
+            .envs(["OMPI_ALLOW_RUN_AS_ROOT", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM"].map(|it| (it, "1")));
+        let ranks = models.map(|model| {
+            let line =
+                "fuse --distributed --peer-timeout 3600 --adapter adapter --output shared --model";
+            let program = ["-n", "1", env!("CARGO_BIN_EXE_lorafuse")];
+            Vec::from_iter(program.into_iter().chain(line.split(' ')).chain([model]))
+        });
+        Run::from(command.args(ranks.join(&":")).output().unwrap())
+    };
+    mpirun(["base", "absent", "base"]).ends(1, &["absent does not exist"]);
+    assert_eq!(desk.names(), ["adapter", "base"]);
+    mpirun(["base"; 3]).ends(0, &[]);
     desk.run(FUSE).says(&[]);
     assert!(snapshot(desk.folder.join("shared")) == snapshot(desk.folder.join("out")));
 }
