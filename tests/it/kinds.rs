@@ -369,3 +369,43 @@ fn dora_cannot_rescale_a_row_of_zeros() {
     draft.tensors.insert("w.lora_B.weight".into(), zeros(2));
     refused(draft.fuse(&model), lorafuse::ErrorKind::NotFinite, &["w.weight", "DoRA"]);
 }
+
+#[test]
+fn lokr_is_transposed_into_a_conv1d() {
+    let (model, mut draft) = (Model::gpt2(1), Draft::peft(json!({"peft_type": "LOKR"})));
+    let outer = draft.add("h.0.attn.c_proj.lokr_w1", &[3, 3]);
+    let inner = draft.add("h.0.attn.c_proj.lokr_w2", &[4, 4]);
+    check(&model, &draft, model.updated("h.0.attn.c_proj.weight", &kron(&outer, &inner).t()));
+}
+
+#[test]
+fn ia3_is_refused_where_its_side_or_its_rows_are_in_doubt() {
+    let mut draft = Draft::peft(json!({"peft_type": "IA3"}));
+    draft.add("w.ia3_l", &[1, 4, 1, 1]);
+    let bare = draft.save();
+    std::fs::remove_file(bare.join("adapter_config.json")).unwrap();
+    refused(Adapter::open(bare), InvalidAdapter, &["come with its config"]);
+    draft.add("w.ia3_l", &[1, 2, 2, 1]);
+    refused(Adapter::open(draft.save()), InvalidAdapter, &["[out, 1] or [1, in]"]);
+
+    draft.add("w.ia3_l", &[1, 4]);
+    refused(draft.fuse(&single("w.weight", &[4])), Mismatch, &["w.weight"]);
+}
+
+#[test]
+fn frozen_copies_of_different_shapes_are_not_the_same() {
+    let model = Model::llama(1, lorafuse::DType::F32);
+    let [short, long] = [VOCABULARY, VOCABULARY + 1].map(|rows| {
+        let mut draft = Draft::peft(json!({}));
+        draft.linear("model.layers.0.self_attn.q_proj", [HIDDEN; 2]);
+        draft.add("lm_head.weight", &[rows, HIDDEN]);
+        draft
+    });
+    let mut turned = Draft::peft(json!({}));
+    turned.tensors = short.tensors.clone();
+    let values = Nd::of(&short.tensors["lm_head.weight"]);
+    turned.tensors.insert("lm_head.weight".into(), values.reshaped(&[HIDDEN, VOCABULARY]).f32());
+    for other in [long, turned] {
+        refused(together(&model, &[(&short, 1.0), (&other, 1.0)]), Mismatch, &["two replacements"]);
+    }
+}

@@ -245,3 +245,22 @@ fn tensors_that_cannot_be_used_or_computed_on_are_refused() {
     draft.tensors.retain(|key, _| key == "w.scales");
     refused(draft.fuse(&model), Unsupported, &["w.scales", "quantised"]);
 }
+
+#[test]
+fn a_part_of_a_model_is_not_dropped_like_its_prefix() {
+    for part in ["encoder", "decoder", "mtp", "classifier", "lm_head"] {
+        let mut draft = Draft::peft(json!({}));
+        draft.linear(&format!("{part}.blocks.0.dense"), [4, 4]);
+        let model = Model::with(&[("blocks.0.dense.weight", &[4, 4])], json!({}));
+        refused(draft.fuse(&model), Mismatch, &[part]);
+    }
+}
+
+#[test]
+fn a_missing_target_is_named_as_the_base_would_name_it() {
+    let mut draft = Draft::peft(json!({"bias": "all"}));
+    draft.linear("transformer.h.0.attn.c_proj", [12, 12]);
+    draft.add("transformer.h.0.ln_1.bias", &[12]);
+    let mentions = ["it would be h.0.ln_1.bias", "use the base"];
+    refused(draft.fuse(&Model::gpt2(1)), Mismatch, &mentions);
+}

@@ -508,3 +508,17 @@ fn a_null_group_size_of_a_module_is_the_usual_one_and_not_the_models() {
     let dense = fuse_with(&model.save(), Fusion::new().dequantize(true)).unwrap();
     assert_rounded(dense.get("b.weight").unwrap(), &wanted);
 }
+
+#[test]
+fn the_formats_of_absent_shards_are_passed_over_and_contradictions_are_not() {
+    let mut model = packed(4, 64, DType::BF16);
+    let formats = |model: &Model| {
+        let base = Folder::sharded(&model.tensors, &model.config, |key| key.starts_with(Q).into());
+        std::fs::remove_file(base.join("model-0.safetensors")).unwrap();
+        let base = Checkpoint::open(&base)?;
+        base.catalog().quantized_weights().map(|all| Vec::from_iter(all.into_keys()).concat())
+    };
+    assert_eq!(formats(&model).unwrap(), format!("{Q}.weight"));
+    model.config["quantization"][Q] = json!({"bits": 8, "group_size": 64});
+    refused(formats(&model), ErrorKind::InvalidCheckpoint, &[Q]);
+}

@@ -398,3 +398,17 @@ fn a_config_that_lacks_a_rank_or_has_no_names_is_refused() {
     refused(Adapter::open(Folder::new()), InvalidAdapter, &["the folder that training wrote"]);
     refused(Adapter::open(Folder::new().write("adapters.npz", "")), Unsupported, &["npz"]);
 }
+
+#[test]
+fn an_mlx_config_is_held_to_the_factors_and_the_header() {
+    let (_, lora) = pair();
+    let open = |config: Value| Adapter::open(Folder::mlx(&lora.mlx_tensors(), &config));
+    let other_rank = json!({"lora_parameters": {"rank": lora.rank + 1, "scale": 2}});
+    refused(open(other_rank), InvalidAdapter, &["lora_parameters.rank"]);
+    // Some trainers add PEFT's field to mlx-lm's dump of options.
+    assert_scale(open(merged(lora.mlx_config(), json!({"lora_alpha": 64}))), lora.scale);
+
+    let folder = Folder::mlx(&lora.mlx_tensors(), &json!({"lora_parameters": {"alpha": 4}}));
+    folder.write("adapters.safetensors", safetensors(&lora.mlx_tensors(), json!({"alpha": "5"})));
+    refused(Adapter::open(folder), InvalidAdapter, &["lora_parameters.alpha"]);
+}

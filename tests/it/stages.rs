@@ -370,3 +370,11 @@ fn a_stage_needs_layers_and_tensors() {
     let export = plan.export(&base, place.join("out"), &Default::default());
     refused(export, ErrorKind::InvalidArgument, &["no tensors"]);
 }
+
+#[test]
+fn of_two_stacks_the_one_with_the_configs_count_is_the_models() {
+    let keys = ["a.layers.0.w", "a.layers.1.w", "b.layers.0.w"];
+    let model = Model::with(&keys.map(|key| (key, &[1][..])), json!({"num_hidden_layers": 2}));
+    let part = plain(&model.save(), Stage::layers(1..2));
+    assert_eq!(names(&part), keys[1..]);
+}

@@ -268,3 +268,15 @@ fn an_update_of_a_layer_that_the_model_rescales_is_refused() {
         assert_eq!(draft.fuse(&model).unwrap().report().unwrap().tensors().len(), 1);
     }
 }
+
+#[test]
+fn trained_tokens_stay_out_of_a_head_that_was_trained_whole() {
+    let (model, shared) = tied();
+    let mut draft =
+        Draft::peft(json!({"trainable_token_indices": [3], "modules_to_save": ["lm_head"]}));
+    let row = draft.add("model.embed_tokens.token_adapter.trainable_tokens_delta", &[1, HIDDEN]);
+    let value = |r, c| if r == 3 { row.values[c] } else { shared.at(r, c) };
+    let ends =
+        [(EMBEDDING, Nd::from_fn(VOCABULARY, HIDDEN, value)), (HEAD, draft.add(HEAD, &TABLE))];
+    assert_eq!(draft.assert_gives(&model, ends)[FLAG], false);
+}
