@@ -171,7 +171,9 @@ fn a_dtype_spares_the_vectors_that_a_16_bit_model_keeps_in_f32() {
     model.tensors.insert(key.into(), Random(1).array(&[5], 7.0).f32());
     let narrowed =
         |model: &Model| fuse_with(&model.save(), Fusion::new().dtype(DType::BF16)).unwrap();
+    model.tensors.insert("router.weight".into(), Random(2).array(&[2, 5], 1.0).f32());
     assert_eq!(narrowed(&model).get(key), Some(&model.tensors[key]));
+    assert_eq!(narrowed(&model).get("router.weight").unwrap().dtype(), DType::BF16);
     assert!(
         narrowed(&Model::llama(1, DType::F32))
             .iter()

@@ -409,3 +409,48 @@ fn frozen_copies_of_different_shapes_are_not_the_same() {
         refused(together(&model, &[(&short, 1.0), (&other, 1.0)]), Mismatch, &["two replacements"]);
     }
 }
+
+#[test]
+fn ia3_with_one_gain_takes_its_side_from_the_config() {
+    for (shape, listed) in [([1, 4], "other"), ([4, 1], "w")] {
+        let mut draft = Draft::peft(json!({"peft_type": "IA3", "feedforward_modules": [listed]}));
+        let (model, gain) = (single("w.weight", &shape), draft.add("w.ia3_l", &[1, 1]).values[0]);
+        let weight = model.get("w.weight");
+        check(&model, &draft, ("w.weight", weight.plus(gain - 1.0, &weight)));
+    }
+}
+
+#[test]
+fn an_out_proj_outside_a_multihead_attention_counts_once() {
+    let (model, mut draft) = (single("attn.out_proj.weight", &[4, 4]), Draft::peft(json!({})));
+    let want = model.updated("attn.out_proj.weight", &draft.linear("attn.out_proj", [4, 4]));
+    check(&model, &draft, want);
+}
+
+#[test]
+fn a_head_or_a_classifier_may_be_saved_whole_without_the_config_saying_so() {
+    for key in ["lm_head.weight", "classifier.weight"] {
+        let model = Model::with(&[("w.weight", &[4, 4]), (key, &[2, 4])], json!({}));
+        let mut draft = Draft::peft(json!({}));
+        let update = model.updated("w.weight", &draft.linear("w", [4, 4]));
+        let saved = draft.add(key, &[2, 4]);
+        draft.assert_gives(&model, [update, (key.into(), saved)]);
+    }
+}
+
+#[test]
+fn a_saved_module_is_found_under_the_adapters_name() {
+    let model = Model::with(&[("w.weight", &[4, 4]), ("norm.weight", &[4])], json!({}));
+    let mut draft = Draft::peft(json!({"modules_to_save": ["norm"]}));
+    let product = draft.product("w", ["lora_B.en.weight", "lora_A.en.weight"], [4, 4]);
+    let norm = ("norm.weight".into(), draft.add("norm.modules_to_save.en.weight", &[4]));
+    draft.assert_gives(&model, [model.updated("w.weight", &product), norm]);
+}
+
+#[test]
+fn a_module_that_is_targeted_itself_is_a_layer_whatever_parameters_are_named() {
+    let config = json!({"target_modules": ["w"], "target_parameters": ["gate_proj"]});
+    let (model, mut draft) = (single("w.weight", &[6, 4]), Draft::peft(config));
+    let want = model.updated("w.weight", &draft.linear("w", [6, 4]));
+    check(&model, &draft, want);
+}

@@ -522,3 +522,22 @@ fn the_formats_of_absent_shards_are_passed_over_and_contradictions_are_not() {
     model.config["quantization"][Q] = json!({"bits": 8, "group_size": 64});
     refused(formats(&model), ErrorKind::InvalidCheckpoint, &[Q]);
 }
+
+#[test]
+fn a_method_of_quantising_that_is_not_known_is_refused_too() {
+    let mut model = dense(SHAPE);
+    model.config["quantization_config"] = json!({"quant_method": "novel"});
+    let result = fused(&model.map(), &lora(0.01, 1).peft(), Fusion::new());
+    refused(result, ErrorKind::Unsupported, &["quantised with novel"]);
+}
+
+#[test]
+fn a_stage_does_not_need_the_scales_of_another_stages_weight() {
+    let model = packed(4, 64, DType::BF16);
+    let apart = |key: &str| usize::from(key == format!("{OTHER}.scales"));
+    let base = Folder::sharded(&model.tensors, &model.config, apart);
+    let first = || fuse_with(&base, Fusion::new().stage(Stage::layers(0..1)).dequantize(true));
+    let expected = first().unwrap();
+    std::fs::remove_file(base.join("model-1.safetensors")).unwrap();
+    assert_same(&first().unwrap(), &expected);
+}

@@ -412,3 +412,11 @@ fn an_mlx_config_is_held_to_the_factors_and_the_header() {
     folder.write("adapters.safetensors", safetensors(&lora.mlx_tensors(), json!({"alpha": "5"})));
     refused(Adapter::open(folder), InvalidAdapter, &["lora_parameters.alpha"]);
 }
+
+#[test]
+fn the_factors_of_an_embedding_are_matrices() {
+    let mut draft = Draft::peft(json!({}));
+    draft.add("wte.lora_embedding_A", &[2, 5, 1]);
+    draft.add("wte.lora_embedding_B", &[4, 2, 1]);
+    refused(Adapter::open(draft.save()), InvalidAdapter, &["[rank, in]"]);
+}

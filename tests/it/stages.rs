@@ -378,3 +378,10 @@ fn of_two_stacks_the_one_with_the_configs_count_is_the_models() {
     let part = plain(&model.save(), Stage::layers(1..2));
     assert_eq!(names(&part), keys[1..]);
 }
+
+#[test]
+fn a_layer_past_the_configs_count_goes_to_the_last_stage() {
+    let keys = ["layers.0.w", "layers.1.w", "layers.2.w"];
+    let model = Model::with(&keys.map(|key| (key, &[1][..])), json!({"num_hidden_layers": 2}));
+    assert_eq!(names(&plain(&model.save(), Stage::layers(1..2))), keys[1..]);
+}

@@ -280,3 +280,22 @@ fn trained_tokens_stay_out_of_a_head_that_was_trained_whole() {
         [(EMBEDDING, Nd::from_fn(VOCABULARY, HIDDEN, value)), (HEAD, draft.add(HEAD, &TABLE))];
     assert_eq!(draft.assert_gives(&model, ends)[FLAG], false);
 }
+
+#[test]
+fn a_frozen_copy_of_one_end_stands_for_both_and_a_report_says_if_they_parted() {
+    let (model, mut draft) = (tied().0, Draft::peft(json!({})));
+    let (embedding, module) = (draft.add(EMBEDDING, &TABLE), "model.layers.0.self_attn.q_proj");
+    let query = model.updated(&format!("{module}.weight"), &draft.linear(module, [HIDDEN; 2]));
+    assert!(!draft.fuse(&model).unwrap().report().unwrap().is_untied());
+
+    let head = embedding.plus(1.5, &draft.linear("lm_head", TABLE));
+    draft.assert_gives(&model, [(EMBEDDING.into(), embedding), (HEAD.into(), head), query]);
+    assert!(draft.fuse(&model).unwrap().report().unwrap().is_untied());
+}
+
+#[test]
+fn peft_unties_a_model_that_only_its_config_shows_to_have_a_head() {
+    let (model, mut draft) = (tied().0, Draft::peft(json!({})));
+    let embedding = model.updated(EMBEDDING, &draft.embedding("model.embed_tokens", TABLE));
+    assert_eq!(draft.assert_gives(&model, [embedding, (HEAD.into(), tied().1)])[FLAG], false);
+}
