@@ -1,4 +1,5 @@
-//! Gets MLX, compiles the bridge and the kernels, and links so that binaries find MLX unaided.
+//! Compiles the kernels and the bridge to MLX. Unless the host program has an MLX of its own, it
+//! also gets MLX, and links it so that binaries find it unaided.
 
 #[path = "build/compile.rs"]
 mod compile;
@@ -12,6 +13,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+
+use crate::compile::Bridge;
 
 /// What cargo is building for.
 struct Target {
@@ -42,6 +45,12 @@ fn run(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
+/// The path in an environment variable, unless that is unset or empty.
+fn variable(name: &str) -> Option<PathBuf> {
+    println!("cargo::rerun-if-env-changed={name}");
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
 fn build() -> Result<()> {
     let target = Target {
         os: env::var("CARGO_CFG_TARGET_OS")?,
@@ -49,10 +58,27 @@ fn build() -> Result<()> {
         out_dir: env::var_os("OUT_DIR").context("cargo set no OUT_DIR")?.into(),
     };
     compile::check_compiler(&target)?;
-    let mlx = wheel::locate(&target)?;
-    compile::bridge(&target, &mlx)?;
-    compile::kernels(&target)?;
-    link::mlx(&target, &mlx)
+    let bridge = Bridge::generate(&target)?;
+    if let Some(headers) = variable("LORAFUSE_MLX_INCLUDE") {
+        ensure!(
+            headers.is_absolute() && headers.join("mlx/array.h").is_file(),
+            "LORAFUSE_MLX_INCLUDE is {}, but it must be the absolute path of the folder that \
+             holds mlx/array.h",
+            headers.display()
+        );
+        println!("cargo::rerun-if-changed={}", headers.join("mlx").display());
+        bridge.compile(&target, &headers)?;
+    } else if cfg!(feature = "host-mlx") && !cfg!(feature = "cli") {
+        bridge.hand_over()?;
+    } else if cfg!(clippy) {
+        // Clippy links nothing, and keeps this script's results apart from those of a build.
+        return Ok(());
+    } else {
+        let tree = wheel::locate(&target)?;
+        bridge.compile(&target, &tree.join("include"))?;
+        link::mlx(&target, &tree)?;
+    }
+    compile::kernels(&target)
 }
 
 fn main() {

@@ -4,10 +4,11 @@ use std::env;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{Target, run};
+use crate::{Target, run, variable};
 
 /// One line of `vendor/mlx.pin`.
 struct Wheel {
@@ -56,20 +57,16 @@ pub fn locate(target: &Target) -> Result<PathBuf> {
     Ok(tree.canonicalize()?)
 }
 
-fn variable(name: &str) -> Option<PathBuf> {
-    println!("cargo::rerun-if-env-changed={name}");
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
-}
-
 /// Installed binaries load MLX from here, so it is a data folder and not a cache.
-fn data_home(target: &Target) -> Result<PathBuf> {
-    let usual = if target.is_macos() { "Library/Application Support" } else { ".local/share" };
+fn data_home() -> Result<PathBuf> {
+    let usual =
+        if cfg!(target_os = "macos") { "Library/Application Support" } else { ".local/share" };
     let home = variable("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(usual)));
     Ok(home.context("there is no home folder to keep MLX in; set XDG_DATA_HOME")?.join("lorafuse"))
 }
 
 fn fetch(wheel: &Wheel, target: &Target) -> Result<PathBuf> {
-    let home = data_home(target)?;
+    let home = data_home()?;
     let root = home.join(format!("mlx-{}-{}", wheel.version, &wheel.sha256[..12]));
     if !root.is_dir() {
         let lock = fs::create_dir_all(&home).and_then(|()| File::create(home.join("lock")));
@@ -85,11 +82,19 @@ fn fetch(wheel: &Wheel, target: &Target) -> Result<PathBuf> {
             }
             fs::create_dir(&work)?;
             download(wheel, &work)?;
+            backdate(&work.join("tree/mlx/lib").join(target.library_name()))?;
             fs::rename(work.join("tree"), &root)?;
             fs::remove_dir_all(&work)?;
         }
     }
     Ok(root.join("mlx"))
+}
+
+/// Cargo watches the library. If it were newer than the start of this script, cargo would take it
+/// for changed, and the next build would compile all the C++ again.
+fn backdate(library: &Path) -> Result<()> {
+    let long_ago = SystemTime::UNIX_EPOCH + Duration::from_secs(1_000_000_000);
+    Ok(File::options().write(true).open(library)?.set_modified(long_ago)?)
 }
 
 /// Leaves the whole wheel in `work/tree`: the library finds its BLAS by a relative path.

@@ -1,4 +1,5 @@
 // MLX's stock operations.
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 
@@ -11,32 +12,42 @@ namespace {
 
 mx::Shape to_shape(Dims dims) { return mx::Shape(dims.data(), dims.data() + dims.size()); }
 
-mx::Dtype to_dtype(Element element) {
-  // In the order of `Element`.
-  static constexpr mx::Dtype dtypes[] = {
-      mx::bool_, mx::uint8, mx::uint16,  mx::uint32,   mx::uint64,  mx::int8,    mx::int16,
-      mx::int32, mx::int64, mx::float16, mx::bfloat16, mx::float32, mx::float64, mx::complex64};
-  return dtypes[static_cast<size_t>(element)];
-}
+// In the order of `Element`.
+constexpr mx::Dtype kDtypes[] = {mx::bool_,    mx::uint8,   mx::uint16,  mx::uint32,   mx::uint64,
+                                 mx::int8,     mx::int16,   mx::int32,   mx::int64,    mx::float16,
+                                 mx::bfloat16, mx::float32, mx::float64, mx::complex64};
+
+mx::Dtype to_dtype(Element element) { return kDtypes[static_cast<size_t>(element)]; }
 
 }  // namespace
 
 Owned allocate(Dims shape, Element element) {
-  // Every array starts here.
+  // Every array starts here, or in `element_of` if it is the host program's.
   check_version();
   size_t bytes = mx::size_of(to_dtype(element));
   for (int32_t length : shape) {
     bytes *= static_cast<size_t>(length);
   }
-  return own(Array(mx::allocator::malloc(bytes), to_shape(shape), to_dtype(element)));
+  return own(new_array(bytes, to_shape(shape), to_dtype(element)));
 }
 
 Owned share(const Array& a) { return own(a); }
 
+Owned adopt(const Array& a) {
+  Array shared = a;
+  if (shared.status() == Array::Status::unscheduled) {
+    // Evaluation needs this thread to have its default streams.
+    stream(false);
+    compute(shared);
+  }
+  shared.wait();
+  return shared.flags().row_contiguous ? own(std::move(shared)) : evaluate(shared, false);
+}
+
 Owned evaluate(const Array& a, bool gpu) {
   // Results of operations on a transposed array stay column-major unless asked otherwise.
   Array result = mx::contiguous(a, false, stream(gpu));
-  result.eval();
+  compute(result);
   if (result.size() > 0 && !result.flags().row_contiguous) {
     throw std::runtime_error("the result is not in row-major order");
   }
@@ -48,6 +59,11 @@ uint8_t* address(const Array& a) {
 }
 
 Dims shape(const Array& a) { return Dims(a.shape().data(), a.shape().size()); }
+
+Element element_of(const Array& a) {
+  check_version();
+  return static_cast<Element>(std::ranges::find(kDtypes, a.dtype()) - kDtypes);
+}
 
 Owned astype(const Array& a, Element element, bool gpu) {
   return own(mx::astype(a, to_dtype(element), stream(gpu)));
@@ -114,7 +130,10 @@ Owned softmax(const Array& a, int32_t axis, bool gpu) {
 Owned dequantize(const Array& codes, const Array& scales, const Owned& biases, int32_t group,
                  int32_t bits, rust::Str mode) {
   const auto offsets = biases ? std::optional<Array>(*biases) : std::nullopt;
-  return own(mx::dequantize(codes, scales, offsets, group, bits, std::string(mode), std::nullopt,
+  return own(mx::dequantize(codes, scales, offsets, group, bits, std::string(mode),
+#if LORAFUSE_MLX_SINCE(31, 0)
+                            /*global_scale=*/std::nullopt,
+#endif
                             mx::float32, stream(false)));
 }
 

@@ -1,4 +1,4 @@
-// What Rust may call. Each function forwards to one MLX operation or runs one of our primitives;
+// What Rust may call. Each function forwards to one MLX operation or runs one of our kernels;
 // the checks that MLX lacks are made on the Rust side.
 #pragma once
 
@@ -11,6 +11,7 @@
 #include "mlx/distributed/distributed.h"
 #include "mlx/stream.h"
 #include "rust/cxx.h"
+#include "version.h"
 
 namespace rust::behavior {
 
@@ -51,19 +52,33 @@ inline Owned own(Array array) { return std::make_unique<Array>(std::move(array))
 // The calling thread's stream on the CPU or the GPU.
 mx::Stream stream(bool gpu);
 
+// Has MLX evaluate an array. Every evaluation goes through this, so that none overlaps the making
+// of a stream.
+void run_graph(Array& array);
+
+// Evaluates an array, and throws if there is not the memory for it.
+void compute(Array& array);
+
+// An array of `bytes` bytes that are not set yet. Throws if there is not the memory for it.
+Array new_array(size_t bytes, mx::Shape shape, mx::Dtype dtype);
+
 // Throws unless the library is the one whose headers were compiled against.
 void check_version();
 
 // runtime.cpp
 rust::String version();
 bool has_gpu();
+void clear_cache();
+void set_cache_limit(size_t bytes);
 
 // array.cpp
 Owned allocate(Dims shape, Element element);
 Owned share(const Array& a);
+Owned adopt(const Array& a);
 Owned evaluate(const Array& a, bool gpu);
 uint8_t* address(const Array& a);
 Dims shape(const Array& a);
+Element element_of(const Array& a);
 Owned astype(const Array& a, Element element, bool gpu);
 Owned reshape(const Array& a, Dims shape, bool gpu);
 Owned broadcast_to(const Array& a, Dims shape, bool gpu);
@@ -93,7 +108,7 @@ void send(const Group& group, const Array& a, int32_t to);
 Owned recv_like(const Group& group, const Array& a, int32_t from);
 void exit_now(int32_t code);
 
-// primitive.cpp
+// block.cpp
 bool can_run(InstructionSet set);
 Owned fuse(Owned block, const BlockSpec& spec, const Operands& operands, size_t bytes, Sums& sums);
 Owned square_sums(const Array& block, const BlockSpec& spec, const Operands& operands,

@@ -23,7 +23,8 @@ Owned all_gather(const Group& group, const Array& a) {
 }
 
 void send(const Group& group, const Array& a, int32_t to) {
-  mx::distributed::send(a, to, group, stream(false)).eval();
+  Array sent = mx::distributed::send(a, to, group, stream(false));
+  compute(sent);
 }
 
 Owned recv_like(const Group& group, const Array& a, int32_t from) {

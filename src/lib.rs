@@ -1,5 +1,5 @@
-//! Fuses LoRA-family adapters into base model weights, on MLX: never silently wrong, and as fast as
-//! copying the files.
+//! Fuses LoRA-family adapters into base model weights, on MLX: never silently wrong, and for a
+//! 16-bit model about as fast as copying the files.
 //!
 //! ```
 //! let weights = lorafuse::load("examples/tiny/base", "examples/tiny/adapter")?;
@@ -27,11 +27,16 @@
 //! # Ok::<(), lorafuse::Error>(())
 //! ```
 //!
+//! - [`Inputs`] opens paths and hub ids as the command does, and a [`HubRepository`] takes a result.
+//! - [`Tensor::from_mlx`] and [`Tensor::as_mlx`] share arrays with an engine that has its own MLX.
+//! - [`Plan::load_into`] and [`Plan::fuse_from`] work on memory that the caller owns.
+//! - [`RunOptions`] follows and cancels a long call.
 //! - A [`Slot`] changes adapters while the model stays loaded.
-//! - A [`Layer`] applies an update without fusing it.
+//! - [`Plan::layers`] gives each update as a [`Layer`], which applies it without fusing.
 //! - [`Adapter::blend`] and [`Adapter::save`] make new adapters for PEFT and mlx-lm.
 //! - A [`Stage`] loads one part of a model that is too big for one machine, and [`distributed`]
 //!   joins the machines.
+//! - A [`Summary`] gives the outcome of a job as the command prints it, for another front end.
 //! - [`mlx`] has enough of MLX to compute with the weights.
 //!
 //! Bad input is an [`Error`] with a stable [`ErrorKind`], and never a panic.
@@ -40,48 +45,70 @@
 compile_error!("safetensors files are little-endian, and lorafuse reads them as they are");
 
 mod adapter;
-mod checkpoint;
-pub mod distributed;
-mod dtype;
-mod error;
+mod api;
+mod catalog;
+mod codec;
+mod common;
+mod container;
+mod dialect;
 mod exec;
-mod export;
-mod format;
-mod layer;
-mod limits;
-mod load;
+mod family;
+mod hub;
+mod io;
 pub mod mlx;
-mod names;
+mod ops;
 mod plan;
-mod save;
-mod slot;
-mod storage;
-mod verify;
-mod weights;
+mod record;
+mod update;
 
-pub use adapter::{
-    Adapter, AdapterInfo, BlendOptions, Dialect, Method, ReadOptions, ScaleSource, TargetInfo,
-};
-pub use checkpoint::{Catalog, Checkpoint};
-pub use dtype::DType;
-pub use error::{Error, ErrorKind, Problem, Result};
-pub use exec::Progress;
-pub use export::ExportOptions;
-pub use layer::Layer;
-pub use load::load;
+pub use adapter::ReadOptions;
+pub use adapter::blend::BlendOptions;
+pub use adapter::info::{AdapterInfo, TargetInfo};
+pub use adapter::norm::UpdateNorm;
+pub use api::adapter::{Adapter, SaveOptions};
+pub use api::catalog::Catalog;
+pub use api::checkpoint::Checkpoint;
+pub use api::distributed;
+pub use api::fused::Fused;
+pub use api::fusion::{Fusion, load};
+pub use api::inputs::{Inputs, Opened};
+pub use api::model_info::ModelInfo;
+pub use api::need::Need;
+pub use api::plan::Plan;
+pub use api::repository::HubRepository;
+pub use api::slot::{HotSwap, Slot, Swap};
+pub use api::source::Source;
+pub use api::stage::Stage;
+pub use api::summary::{InputNames, Summary};
+pub use api::tensor_info::TensorInfo;
+pub use api::weights::WeightMap;
+pub use catalog::Form;
+pub use codec::Quantization;
+pub use common::dtype::DType;
+pub use common::error::{Error, ErrorKind, Problem, Result};
+pub use common::message::Spelling;
+pub use dialect::Dialect;
+pub use dialect::reading::scale::ScaleSource;
+pub use exec::{Progress, RunOptions};
+pub use hub::Event;
 pub use mlx::tensor::Tensor;
-pub use plan::{
-    Action, Conv1dPolicy, Fusion, Layout, Ownership, Plan, Quantization, Report, Split, Stage,
-    TensorReport,
-};
-pub use save::{SaveOptions, SaveReport};
-pub use slot::{HotSwap, Slot};
-pub use verify::{Finding, FindingKind, Verification};
-pub use weights::WeightMap;
+pub use ops::export::ExportOptions;
+pub use ops::layer::{Layer, Layers};
+pub use ops::save::SaveReport;
+pub use ops::verify::{Finding, FindingKind, Verification};
+pub use plan::place::layout::{Conv1dPolicy, Layout};
+pub use plan::report::{Action, Report, TensorReport};
+pub use plan::stage::{Ownership, Split};
+pub use record::FusedAdapter;
+pub use update::kinds::Method;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/library.md")]
 struct LibraryManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/serving.md")]
+struct ServingManual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/stages.md")]

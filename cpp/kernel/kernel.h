@@ -7,23 +7,29 @@
 
 namespace lorafuse::kernel {
 
-// Both in the order of their twins in src/mlx/ffi.rs.
-enum class Coding : uint8_t { Dense, Affine, Mxfp4, Mxfp8, Nvfp4 };
+// These two must list their values in the same order as the enums in src/mlx/ffi.rs.
+enum class Coding : uint8_t { Dense, Affine, Mxfp4, Mxfp8, Nvfp4, Ggml };
 enum class Float : uint8_t { F32, F16, BF16 };
 
-// How a block is stored. A quantised block is the codes of all its rows, then their scales, then
-// (affine only) their biases.
+// How a block is stored. A quantized block has several parts, such as the codes of all its rows and
+// then their scales.
 struct Format {
   Coding coding;
   Float real;  // of the values, or of affine scales and biases
   uint32_t bits;
-  uint32_t group;
+  uint32_t group;       // in a ggml type, the values in one of its blocks
+  uint8_t variant = 0;  // a ggml type's row in ggml/types.h
 };
 
 // Columns in one panel of the packed right factor.
 inline constexpr size_t kPanel = 64;
-// Rows whose update is computed together, while a panel is in the first-level cache.
+// Dense rows whose update is computed together, while a panel is in the first-level cache.
 inline constexpr size_t kStrip = 12;
+// The most rows and columns of a quantized block that are worked on together.
+inline constexpr size_t kTileRows = 16;
+inline constexpr size_t kTileCols = 2048;
+// The most values in a quantization group. Every group's size divides it, and is a multiple of 16.
+inline constexpr size_t kLargestGroup = 256;
 
 // Rows of a weight W, to become W * (row_gain + col_gain) + left . right + extra.
 // Absent operands are null; with neither gain, W counts once.
@@ -40,24 +46,29 @@ struct Block {
   // the way there. Only for a dense block that keeps its type, and has no gain and no extra.
   const float* magnitudes;
   double strength;
-  const int8_t* anchors;  // [groups], for affine rounding
-  uint64_t seed;          // with a row's number, all that random rounding depends on
+  const int16_t* anchors;  // [groups]: the position of each group's anchor, or -1
+  uint64_t seed;           // with a row's number, all that random rounding depends on
   uint64_t first_row;
-  float* scratch;  // scratch_lines(cols) lines
+  float* scratch;  // scratch_lines(block) lines
 };
 
 struct alignas(64) Line {
   float values[kPanel];
 };
 
-// Rows of scratch beyond the strip, for taking one row apart.
-inline constexpr size_t kSpareRows = 5;
+static constexpr bool is_dense(const Block& block) {
+  return block.from.coding == Coding::Dense && block.to.coding == Coding::Dense;
+}
 
 // The odd line keeps the rows of a strip from falling into the same cache sets.
 static constexpr size_t row_lines(size_t cols) { return ((cols + kPanel - 1) / kPanel) | 1; }
 
-static constexpr size_t scratch_lines(size_t cols) {
-  return (kStrip + kSpareRows) * row_lines(cols);
+// The columns of scratch memory that a tile needs, apart from those for the left factor.
+inline constexpr size_t kTileScratch = 3 * kTileCols + 4 * kLargestGroup;
+
+static constexpr size_t scratch_lines(const Block& block) {
+  return is_dense(block) ? (kStrip + 2) * row_lines(block.cols)
+                         : kTileRows * row_lines(kTileScratch + block.rank);
 }
 
 // With D the intended change and S the stored one.

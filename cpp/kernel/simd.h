@@ -1,4 +1,4 @@
-// Vectors of the widest kind that this compilation may use, and the stored float types.
+// Vectors of the widest kind that this compilation may use.
 //
 // Everything in the kernels has internal linkage and uses no standard-library template. Otherwise
 // the linker could pick the AVX-512 copy of a shared function for a processor that lacks it.
@@ -43,13 +43,21 @@ inline void store(void* to, T value, size_t count = sizeof(T) / Size) {
 
 inline Vec splat(float value) { return value - Vec{}; }
 
-inline Vec select(Ints mask, Vec yes, Vec no) {
-  return Vec((mask & Ints(yes)) | (~mask & Ints(no)));
+// The same for `values[at]`. NEON multiplies by one lane of a vector at no cost, so there four
+// neighbors share a load.
+inline Vec splat_from(const float* values, size_t at) {
+#if defined(__aarch64__)
+  return splat(load<Vec>(values + at / kLanes * kLanes)[at % kLanes]);
+#else
+  return splat(values[at]);
+#endif
 }
 
-inline double total(Vec v) {
+inline Vec select(Ints mask, Vec yes, Vec no) { return mask ? yes : no; }
+
+inline double total(Vec v, size_t lanes) {
   double sum = 0;
-  for (size_t i = 0; i < kLanes; ++i) {
+  for (size_t i = 0; i < lanes; ++i) {
     sum += v[i];
   }
   return sum;
@@ -106,74 +114,64 @@ inline Vec from_f16(Halves h) { return __builtin_convertvector(F16s(h), Vec); }
 inline Halves to_f16(Vec v) { return Halves(__builtin_convertvector(v, F16s)); }
 #endif
 
-constexpr size_t size_of(Float type) { return type == Float::F32 ? 4 : 2; }
+// `lesser` and `greater` give `b` if `a` is NaN. Between zeros of both signs, the instruction sets
+// choose differently. `zip` interleaves the first halves of two vectors, and their second halves.
+#if defined(__AVX512F__)
+inline Vec lesser(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+inline Vec greater(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+inline bool any(Ints mask) { return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask)); }
+inline void zip(Words a, Words b, Words& first, Words& second) {
+  const Words order{0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+  first = Words(_mm512_permutex2var_epi32(__m512i(a), __m512i(order), __m512i(b)));
+  second = Words(_mm512_permutex2var_epi32(__m512i(a), __m512i(order + 8), __m512i(b)));
+}
+#elif defined(__AVX2__)
+inline Vec lesser(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+inline Vec greater(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+inline bool any(Ints mask) { return _mm256_movemask_ps(Vec(mask)); }
+inline void zip(Words a, Words b, Words& first, Words& second) {
+  const __m256i low = _mm256_unpacklo_epi32(__m256i(a), __m256i(b));
+  const __m256i high = _mm256_unpackhi_epi32(__m256i(a), __m256i(b));
+  first = Words(_mm256_permute2x128_si256(low, high, 0x20));
+  second = Words(_mm256_permute2x128_si256(low, high, 0x31));
+}
+#elif defined(__aarch64__)
+inline Vec lesser(Vec a, Vec b) { return Vec(vminnmq_f32(float32x4_t(a), float32x4_t(b))); }
+inline Vec greater(Vec a, Vec b) { return Vec(vmaxnmq_f32(float32x4_t(a), float32x4_t(b))); }
+inline bool any(Ints mask) { return vmaxvq_u32(uint32x4_t(mask)); }
+inline void zip(Words a, Words b, Words& first, Words& second) {
+  first = Words(vzip1q_u32(uint32x4_t(a), uint32x4_t(b)));
+  second = Words(vzip2q_u32(uint32x4_t(a), uint32x4_t(b)));
+}
+#else
+inline Vec lesser(Vec a, Vec b) { return a < b ? a : b; }
+inline Vec greater(Vec a, Vec b) { return a > b ? a : b; }
+inline bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
+inline void zip(Words a, Words b, Words& first, Words& second) {
+  first = Words{a[0], b[0], a[1], b[1]};
+  second = Words{a[2], b[2], a[3], b[3]};
+}
+#endif
 
-template <Float Type>
-inline Vec load_as(const uint8_t* row, size_t at, size_t count) {
-  if constexpr (Type == Float::F32) {
-    return load<Vec>(row + at * 4, count);
-  } else {
-    const Halves halves = load<Halves, 2>(row + at * 2, count);
-    return Type == Float::F16 ? from_f16(halves) : Vec(widen(halves) << 16);
-  }
+inline Vec clamp(Vec x, Vec low, Vec high) { return lesser(greater(x, low), high); }
+inline Vec abs(Vec x) { return Vec(Words(x) & 0x7fffffff); }
+// The greatest power of two that is at most |x|.
+inline Vec binade(Vec x) { return Vec(Words(x) & 0x7f800000); }
+// Both take the words as signed integers.
+inline Vec to_floats(Words w) { return __builtin_convertvector(Ints(w), Vec); }
+inline Words to_words(Vec v) { return Words(__builtin_convertvector(v, Ints)); }
+
+// Keeps x between -limit and limit. It must not be NaN.
+inline Vec clamp_size(Vec x, Vec limit) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_range_ps(0xffff, x, limit, 2);
+#else
+  return clamp(x, -limit, limit);
+#endif
 }
 
-// Rounds to the nearest value of the type, ties to even, stores it and returns it.
-template <Float Type>
-inline Vec store_as(uint8_t* row, size_t at, Vec value, size_t count) {
-  if constexpr (Type == Float::F32) {
-    store(row + at * 4, value, count);
-    return value;
-  } else if constexpr (Type == Float::F16) {
-    const Halves halves = to_f16(value);
-    store<2>(row + at * 2, halves, count);
-    return from_f16(halves);
-  } else {
-    const Words bits = Words(value);
-    const Words nearest = (bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000;
-    // The carry could turn a NaN into a number.
-    const Vec rounded = value == value ? Vec(nearest) : splat(__builtin_nanf(""));
-    store<2>(row + at * 2, narrow(Words(rounded) >> 16), count);
-    return rounded;
-  }
-}
-
-template <Float Type>
-struct Tag {
-  static constexpr Float type = Type;
-};
-
-// Calls `body` with the type as a compile-time constant.
-template <typename Body>
-inline void with_type(Float type, Body body) {
-  switch (type) {
-    case Float::F32:
-      return body(Tag<Float::F32>{});
-    case Float::F16:
-      return body(Tag<Float::F16>{});
-    case Float::BF16:
-      return body(Tag<Float::BF16>{});
-  }
-}
-
-// `values` has room for whole vectors.
-inline void decode_floats(Float type, const uint8_t* stored, size_t length, float* values) {
-  with_type(type, [&](auto tag) {
-    for_each_vector(length, [&](size_t at, size_t count) {
-      store(values + at, load_as<decltype(tag)::type>(stored, at, count));
-    });
-  });
-}
-
-// Stores `values`, and replaces them with what was stored.
-inline void encode_floats(Float type, float* values, size_t length, uint8_t* stored) {
-  with_type(type, [&](auto tag) {
-    for_each_vector(length, [&](size_t at, size_t count) {
-      const Vec value = load<Vec>(values + at, count);
-      store(values + at, store_as<decltype(tag)::type>(stored, at, value, count), count);
-    });
-  });
-}
+// Ties go to even, and zero is positive. |x| must be under 2^22.
+inline Vec nearest_integer(Vec x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 
 }  // namespace
 }  // namespace lorafuse::kernel

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use super::Member;
 use super::lookup::bare;
-use super::update::{Change, Update};
-use super::{Adapter, Member};
-use crate::error::{Problems, Result, ensure, error};
+use crate::common::error::{Problems, Result, ensure, error};
+use crate::update::target::Change;
 
 /// How large a blend may be. It is checked from shapes alone, before any value is read.
 #[derive(Clone, Debug)]
@@ -40,35 +40,25 @@ impl BlendOptions {
     }
 }
 
-impl Adapter {
-    /// The adapter whose change is the weighted sum of these adapters' changes.
-    ///
-    /// They may differ in rank, dialect and targets. Nothing is approximated and no value is read:
-    /// fusing a blend gives the same bytes as fusing its parts together.
-    pub fn blend(parts: &[(&Self, f64)]) -> Result<Self> {
-        Self::blend_with(parts, &BlendOptions::new())
-    }
-
-    /// [`blend`](Self::blend), with other budgets.
-    pub fn blend_with(parts: &[(&Self, f64)], options: &BlendOptions) -> Result<Self> {
-        ensure!(!parts.is_empty(), InvalidArgument, "a blend needs at least one adapter");
-        let mut members = Vec::new();
-        for (adapter, weight) in parts {
-            for member in adapter.members.iter() {
-                let weight = member.weight * weight;
-                ensure!(
-                    (weight as f32).is_finite(),
-                    NotFinite,
-                    "the weight of {} is {weight:e}, and must be a finite number",
-                    member.contents.label()
-                );
-                members.push(Member { weight, ..member.clone() });
-            }
+/// The saved adapters in all parts, each with its weight in the blend.
+pub fn blend(parts: &[(&[Member], f64)], options: &BlendOptions) -> Result<Vec<Member>> {
+    ensure!(!parts.is_empty(), InvalidArgument, "a blend needs at least one adapter");
+    let mut members = Vec::new();
+    for (adapter, weight) in parts {
+        for member in *adapter {
+            let weight = member.weight * weight;
+            ensure!(
+                (weight as f32).is_finite(),
+                NotFinite,
+                "the weight of {} is {weight:e}, and must be a finite number",
+                member.contents.label()
+            );
+            members.push(Member { weight, ..member.clone() });
         }
-        check_elements(&members, options.max_elements)?;
-        check_targets(&members, options.max_rank)?;
-        Ok(Self::of_members(members))
     }
+    check_elements(&members, options.max_elements)?;
+    check_targets(&members, options.max_rank)?;
+    Ok(members)
 }
 
 fn check_elements(members: &[Member], limit: u64) -> Result<()> {
@@ -87,7 +77,7 @@ fn check_targets(members: &[Member], max_rank: usize) -> Result<()> {
     let mut by_path = BTreeMap::<_, Vec<_>>::new();
     for contents in members.iter().map(|member| &member.contents) {
         for target in &contents.targets {
-            let path: Vec<_> = bare(&target.module).chain([target.parameter.as_str()]).collect();
+            let path: Vec<_> = bare(&target.module).chain([&*target.parameter]).collect();
             by_path.entry(path).or_default().push((contents, target));
         }
     }
@@ -104,13 +94,11 @@ fn check_targets(members: &[Member], max_rank: usize) -> Result<()> {
             problems.push(error.about(module));
         }
         let mut shapes = targets.iter().filter_map(|(contents, target)| match &target.change {
-            Change::Update(Update::LowRank(pair) | Update::Dora { pair, .. }, _) => {
-                Some((contents, pair.shape().to_vec()))
-            }
-            Change::Experts(experts) if !experts.is_interleaved => {
+            Change::Update(update, _) => Some((contents, update.low_rank()?.0.shape().to_vec())),
+            Change::Experts(experts) if !experts.may_be_flipped() => {
                 Some((contents, [&[experts.count], &experts.pair(0).shape()[..]].concat()))
             }
-            _ => None,
+            Change::Experts(_) | Change::Saved { .. } => None,
         });
         if let Some((one, shape)) = shapes.next()
             && let Some((other, differing)) = shapes.find(|(_, other)| *other != shape)

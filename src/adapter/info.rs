@@ -1,94 +1,27 @@
 //! What an adapter is, for people and programs.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
-use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::Serialize;
 
 use super::Member;
-use super::update::Presence;
-use crate::error::printable;
-
-/// The tool whose file format an adapter is in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Dialect {
-    /// Hugging Face's PEFT.
-    Peft,
-    /// mlx-lm.
-    MlxLm,
-}
-
-/// A way of changing weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Method {
-    /// A low-rank product is added. This includes rsLoRA.
-    Lora,
-    /// A low-rank product is added, and the result is rescaled to trained magnitudes.
-    Dora,
-    /// Inputs or outputs are multiplied by trained gains.
-    Ia3,
-    /// The element-wise product of two low-rank products is added.
-    LoHa,
-    /// A Kronecker product is added.
-    LoKr,
-    /// Some rows of an embedding are replaced.
-    Tokens,
-    /// Whole tensors are replaced or added.
-    Whole,
-}
-
-/// Where an adapter's alpha, or its scale, came from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum ScaleSource {
-    /// `adapter_config.json`.
-    Config,
-    /// The header of the weights file.
-    Header,
-    /// Neither gives one, so the scale is 1.
-    Default,
-}
-
-impl fmt::Display for Dialect {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Peft => "PEFT",
-            Self::MlxLm => "mlx-lm",
-        })
-    }
-}
-
-impl fmt::Display for Method {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Lora => "LoRA",
-            Self::Dora => "DoRA",
-            Self::Ia3 => "IA3",
-            Self::LoHa => "LoHa",
-            Self::LoKr => "LoKr",
-            Self::Tokens => "trainable tokens",
-            Self::Whole => "whole tensors",
-        })
-    }
-}
-
-impl fmt::Display for ScaleSource {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Config => "the config",
-            Self::Header => "the file's header",
-            Self::Default => "the default",
-        })
-    }
-}
+use crate::common::message::Warnings;
+use crate::dialect::Dialect;
+use crate::dialect::reading::scale::ScaleSource;
+use crate::update::kinds::Method;
+use crate::update::target::Presence;
 
 /// One parameter that an adapter changes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct TargetInfo {
-    module: String,
-    parameter: String,
+    #[serde(serialize_with = "str::serialize")]
+    module: Arc<str>,
+    parameter: Cow<'static, str>,
     rank: Option<usize>,
+    #[serde(rename = "own_scale")]
     scale: f64,
 }
 
@@ -122,14 +55,14 @@ pub struct AdapterInfo {
     dialect: Option<Dialect>,
     methods: Vec<Method>,
     scale_source: Option<ScaleSource>,
-    targets: Vec<TargetInfo>,
+    targets: Arc<[TargetInfo]>,
     base_model: Option<String>,
     revision: Option<String>,
-    warnings: Vec<String>,
+    pub(crate) warnings: Warnings,
 }
 
 impl AdapterInfo {
-    pub(super) fn of(members: &[Member]) -> Self {
+    pub(crate) fn of(members: &[Member]) -> Self {
         fn common<T: PartialEq>(
             members: &[Member],
             get: impl Fn(&Member) -> Option<T>,
@@ -148,10 +81,7 @@ impl AdapterInfo {
                 scale: target.scale * weight,
             }));
             warnings.extend(
-                contents
-                    .warnings
-                    .iter()
-                    .map(|warning| printable(&format!("{}: {warning}", contents.label()))),
+                contents.warnings.iter().map(|warning| format!("{}: {warning}", contents.label())),
             );
             methods.extend(&contents.methods);
         }
@@ -161,10 +91,10 @@ impl AdapterInfo {
             dialect: common(members, |member| Some(member.contents.dialect)),
             methods: methods.into_iter().collect(),
             scale_source: common(members, |member| Some(member.contents.scale_source)),
-            targets,
+            targets: targets.into(),
             base_model: common(members, |member| member.contents.hints.base_model.clone()),
             revision: common(members, |member| member.contents.hints.revision.clone()),
-            warnings,
+            warnings: warnings.into(),
         }
     }
 
@@ -214,6 +144,15 @@ impl AdapterInfo {
             .collect()
     }
 
+    /// Its own scales where it has factors, each once, from the lowest.
+    pub fn own_scales(&self) -> Vec<f64> {
+        let factored = self.targets.iter().filter(|target| target.rank.is_some());
+        let mut scales: Vec<_> = factored.map(TargetInfo::own_scale).collect();
+        scales.sort_by(f64::total_cmp);
+        scales.dedup();
+        scales
+    }
+
     /// The base model that its config declares. This is reported and not enforced.
     pub fn base_model(&self) -> Option<&str> {
         self.base_model.as_deref()
@@ -226,6 +165,6 @@ impl AdapterInfo {
 
     /// What its user should know, such as that it has no alpha or was never trained.
     pub fn warnings(&self) -> &[String] {
-        &self.warnings
+        self.warnings.in_rust()
     }
 }

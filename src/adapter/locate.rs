@@ -2,49 +2,54 @@
 
 use std::path::{Path, PathBuf};
 
-use super::settings;
-use crate::error::{Result, bail, ensure};
-use crate::format::folder;
-
-pub const PEFT_WEIGHTS: &str = "adapter_model.safetensors";
-pub const MLX_WEIGHTS: &str = "adapters.safetensors";
-const PICKLED_WEIGHTS: &str = "adapter_model.bin";
+use crate::catalog::config;
+use crate::common::error::{ErrorKind, Result, bail};
+use crate::dialect::Dialect;
+use crate::io::input::Input;
+use crate::io::{folder, gguf};
+use crate::record;
+use crate::update::module::CONFIG;
 
 /// The adapter's folder and its weights.
 pub fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
     let (folder, file) = folder::split(path)?;
-    if file.is_some_and(|file| file != settings::FILE) {
+    if file.is_some_and(|file| file != CONFIG) {
         return Ok((folder, path.into()));
     }
     let files = folder::list(&folder)?;
     let has = |name: &str| files.iter().any(|file| file == name);
     let path = folder.display();
-    ensure!(
-        !(has(PEFT_WEIGHTS) && has(MLX_WEIGHTS)),
-        InvalidAdapter,
-        "{path} has both {PEFT_WEIGHTS} and {MLX_WEIGHTS}; give the file that you mean"
-    );
-    if let Some(file) =
-        [PEFT_WEIGHTS, MLX_WEIGHTS, PICKLED_WEIGHTS].into_iter().find(|file| has(file))
-    {
+    let usual = Dialect::ALL.map(|dialect| dialect.spec().weights_file);
+    let older = Dialect::ALL.iter().filter_map(|dialect| dialect.spec().older_file.as_ref());
+    let older: Vec<_> = older.filter(|file| has(file.name)).collect();
+    let readable = older.iter().filter(|file| file.refusal.is_none()).map(|file| file.name);
+    let present: Vec<_> = usual.into_iter().filter(|file| has(file)).collect();
+    if let [one, other, ..] = present[..] {
+        bail!(InvalidAdapter, "{path} has both {one} and {other}; give the file that you mean");
+    } else if let Some(file) = present.into_iter().chain(readable).next() {
         return Ok((folder.clone(), folder.join(file)));
     }
 
+    let usual = usual.join(" or ");
     let select = |test: &dyn Fn(&str) -> bool| {
         files.iter().map(String::as_str).filter(|file| test(file)).collect::<Vec<_>>()
     };
     let mut inner = select(&|file| {
-        file.starts_with("checkpoint-") || folder.join(file).join(settings::FILE).exists()
+        let inner = folder.join(file);
+        (file.starts_with("checkpoint-") && inner.is_dir()) || inner.join(CONFIG).exists()
     });
     inner.sort_by_key(|name| name.len());
-    let weights = select(&|file| file.ends_with(".safetensors"));
+    let mut weights = select(&|file| file.ends_with(".safetensors"));
+    if weights.is_empty() {
+        weights = select(&gguf::has_extension);
+    }
     if !inner.is_empty() {
         bail!(
             InvalidAdapter,
             "{path} holds no adapter itself; give one of its folders: {}",
             inner.join(", ")
         );
-    } else if has(crate::checkpoint::config::FILE) && !has(settings::FILE) {
+    } else if has(config::FILE) && !has(CONFIG) {
         bail!(
             InvalidAdapter,
             "{path} is a model and not an adapter; are the model and the adapter the wrong way round?"
@@ -54,18 +59,42 @@ pub fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
     } else if !weights.is_empty() {
         bail!(
             InvalidAdapter,
-            "{path} has no {PEFT_WEIGHTS} or {MLX_WEIGHTS}; give the file that you mean: {}",
+            "{path} has no {usual}; give the file that you mean: {}",
             weights.join(", ")
         );
-    } else if has("adapters.npz") {
-        bail!(
-            Unsupported,
-            "{path} has adapters.npz, from an mlx-lm that recorded no scale; save its arrays with mx.save_safetensors, and give the scale"
-        );
+    } else if let Some((file, why)) = older.iter().find_map(|file| Some((file.name, file.refusal?)))
+    {
+        bail!(Unsupported, "{path} has {file}, {why}");
     } else {
-        bail!(
-            InvalidAdapter,
-            "{path} has no {PEFT_WEIGHTS}, {MLX_WEIGHTS} or {PICKLED_WEIGHTS}; give the folder that training wrote"
-        );
+        bail!(InvalidAdapter, "{path} has no {usual}; give the folder that training wrote");
     }
+}
+
+/// What an adapter is called: after its weights file if that has a name of its own, and otherwise
+/// after its repository or folder.
+pub fn name(folder: &Path, weights: &Path) -> Option<String> {
+    let file = weights.file_name()?.to_string_lossy();
+    let mut specs = Dialect::ALL.iter().map(|dialect| dialect.spec());
+    let is_usual = specs.any(|spec| spec.has_file(&file));
+    if is_usual { record::name::of_folder(folder) } else { Some(file.into_owned()) }
+}
+
+/// Whether `path` is meant as an adapter and not as a model. Only the files' names are looked at,
+/// so that a damaged adapter is reported as a damaged adapter.
+pub fn is_adapter(path: &Path) -> bool {
+    let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    let Ok(entries) = path.read_dir() else {
+        // A GGUF file says what it is.
+        let header = Input::at(path).and_then(|it| gguf::read(&it, ErrorKind::InvalidAdapter));
+        if let Ok(header) = header {
+            return gguf::is_adapter(&header.metadata);
+        }
+        let name = name(path);
+        return name.contains("adapter")
+            || (name.ends_with(".safetensors") && !name.starts_with("model"));
+    };
+    let mut names = entries.flatten().map(|entry| name(&entry.path()));
+    path.join(CONFIG).exists()
+        || (!path.join(config::FILE).exists()
+            && names.any(|name| name.contains("adapter") || name.starts_with("checkpoint-")))
 }

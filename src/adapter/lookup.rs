@@ -2,22 +2,23 @@
 
 use std::collections::BTreeSet;
 
+use super::Member;
 use super::contents::Contents;
-use super::update::Target;
-use super::{Adapter, Member};
-use crate::error::{Result, ensure};
-use crate::names;
+use crate::common::error::{Result, ensure};
+use crate::family::roles;
+use crate::update::target::Target;
 
-impl Adapter {
-    /// What each member does to a module, under any of the prefixes that tools give it.
-    pub(crate) fn targets_of(&self, module: &str) -> Result<Vec<(&Member, &Target)>> {
-        let mut found = Vec::new();
-        for member in self.members.iter() {
-            let own = own_targets(&member.contents, module)?;
-            found.extend(own.into_iter().map(|target| (member, target)));
-        }
-        Ok(found)
+/// What each member does to a module, under any of the prefixes that tools give it.
+pub fn targets_of<'a>(
+    members: &'a [Member],
+    module: &str,
+) -> Result<Vec<(&'a Member, &'a Target)>> {
+    let mut found = Vec::new();
+    for member in members {
+        let own = own_targets(&member.contents, module)?;
+        found.extend(own.into_iter().map(|target| (member, target)));
     }
+    Ok(found)
 }
 
 fn own_targets<'a>(contents: &'a Contents, module: &str) -> Result<Vec<&'a Target>> {
@@ -31,8 +32,8 @@ fn own_targets<'a>(contents: &'a Contents, module: &str) -> Result<Vec<&'a Targe
     });
     let mut own: Vec<_> =
         index.get(&key(module)).into_iter().flatten().map(|at| &contents.targets[*at]).collect();
-    if own.iter().any(|target| target.module == module) {
-        own.retain(|target| target.module == module);
+    if own.iter().any(|target| *target.module == *module) {
+        own.retain(|target| *target.module == *module);
     }
     let spellings: BTreeSet<_> = own.iter().map(|target| &target.module).collect();
     ensure!(
@@ -44,7 +45,7 @@ fn own_targets<'a>(contents: &'a Contents, module: &str) -> Result<Vec<&'a Targe
     Ok(own)
 }
 
-/// The parts of a path, without those that tools and classes add and drop.
+/// The names in a path, without wrappers such as `model`, which differ between tools and classes.
 pub fn bare(path: &str) -> impl Iterator<Item = &str> {
-    path.split('.').filter(|part| !names::is_wrapper(part))
+    path.split('.').filter(|part| !roles::is_wrapper(part))
 }

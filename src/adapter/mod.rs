@@ -1,36 +1,29 @@
-//! Adapters, read into plain data. Nothing here knows a base model or MLX.
+//! Adapters on disk and in memory: finding their files, opening them, and blending them.
 
-mod blend;
-pub(crate) mod contents;
-mod ends;
-mod factors;
-mod info;
-mod keys;
-pub(crate) mod locate;
-pub(crate) mod lookup;
-pub(crate) mod matrix;
-mod mlx_lm;
-mod pattern;
-mod peft;
-mod per_module;
-mod scale;
-pub(crate) mod settings;
-mod site;
-pub(crate) mod sum;
-pub(crate) mod tokenizer;
-pub(crate) mod update;
+pub mod blend;
+pub mod contents;
+mod gguf;
+pub mod info;
+pub mod locate;
+pub mod lookup;
+pub mod norm;
+pub mod side;
+mod tied;
+pub mod trained_weights;
 
 use std::path::Path;
 use std::sync::Arc;
 
-pub use blend::BlendOptions;
-pub use info::{AdapterInfo, Dialect, Method, ScaleSource, TargetInfo};
-
-use crate::error::{ErrorKind, Problems, Result, ensure};
-use crate::format::input::Input;
-use crate::format::{header, json, torch};
+use crate::common::error::{ErrorKind, Result, ensure};
+use crate::container::damage;
+use crate::dialect;
+use crate::dialect::reading::settings::Settings;
+use crate::io::input::Input;
+use crate::io::json::Object;
+use crate::io::{self, header, json, torch};
+use crate::update::module::CONFIG;
 use contents::Contents;
-use settings::Settings;
+use side::Beside;
 
 /// How adapters are read.
 #[derive(Clone, Debug)]
@@ -52,7 +45,7 @@ impl ReadOptions {
     }
 
     /// Reads the config as if it lacked this field. A field that is unknown and switched on is
-    /// otherwise refused. A nested one is named with a dot: `lora_parameters.alpha`.
+    /// otherwise refused. A nested one is named with a dot: `lora_parameters.note`.
     #[must_use]
     pub fn ignore_config_field(mut self, name: impl Into<String>) -> Self {
         self.ignored_fields.push(name.into());
@@ -64,6 +57,19 @@ impl ReadOptions {
     pub fn max_bytes(mut self, limit: u64) -> Self {
         self.max_bytes = limit;
         self
+    }
+
+    fn without_ignored(&self, mut config: Object) -> Object {
+        for name in &self.ignored_fields {
+            let nested = name
+                .split_once('.')
+                .and_then(|(outer, inner)| Some((config.get_mut(outer)?.as_object_mut()?, inner)));
+            match nested {
+                Some((nested, inner)) => nested.shift_remove(inner),
+                None => config.shift_remove(name),
+            };
+        }
+        config
     }
 
     fn check_size(&self, name: &Path, len: u64) -> Result<()> {
@@ -78,108 +84,79 @@ impl ReadOptions {
     }
 }
 
-/// One saved adapter within an [`Adapter`], which may be a blend of several.
+/// One saved adapter within an `Adapter`, which may be a blend of several.
 #[derive(Clone, Debug)]
-pub(crate) struct Member {
+pub struct Member {
     pub contents: Arc<Contents>,
     pub weight: f64,
 }
 
-/// An adapter as PEFT or mlx-lm saved it, or a blend of several. Cloning is cheap.
-///
-/// Opening checks names, shapes and the config. The file stays open, and values are read when they
-/// are used; if it has been written to by then, that is an error.
-#[derive(Clone)]
-pub struct Adapter {
-    pub(crate) members: Arc<[Member]>,
-    info: Arc<AdapterInfo>,
-}
-
-impl Adapter {
-    /// Opens an adapter's folder, or its weights file together with the config beside it.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open_with(path, &ReadOptions::new())
-    }
-
-    /// [`open`](Self::open), with options.
-    pub fn open_with(path: impl AsRef<Path>, options: &ReadOptions) -> Result<Self> {
-        let (folder, weights) = locate::locate(path.as_ref())?;
-        let config = folder.join(settings::FILE);
-        // A link to nothing is an error, and not an adapter that has no config.
-        let settings = if config.symlink_metadata().is_ok() {
-            let fields = json::read_object(&config, ErrorKind::InvalidAdapter)?;
-            Settings::parse(fields, &options.ignored_fields)
-                .map_err(|error| error.within(config.display()))?
-        } else {
-            Settings::default()
-        };
-        let input = Input::held(&weights)?;
-        options.check_size(&weights, input.len())?;
-        let contents = read(input, settings)?;
-        tracing::debug!(?weights, targets = contents.targets.len(), "opened an adapter");
-        Ok(Self::of(Contents {
-            path: Some(path.as_ref().into()),
-            folder: Some(folder),
-            ..contents
-        }))
-    }
-
-    /// Reads the bytes of a weights file, and the text of `adapter_config.json` if there is one.
-    /// The bytes are copied, after the size limit has been checked.
-    pub fn from_bytes(weights: &[u8], config: Option<&str>, options: &ReadOptions) -> Result<Self> {
-        let name = Path::new("the adapter");
-        options.check_size(name, weights.len() as u64)?;
-        let parse = |text| {
-            Settings::parse(
-                json::parse_object(text, ErrorKind::InvalidAdapter)?,
-                &options.ignored_fields,
-            )
-        };
-        let settings =
-            config.map(parse).transpose().map_err(|error| error.within(settings::FILE))?;
-        read(Input::in_memory(name, weights.into()), settings.unwrap_or_default()).map(Self::of)
-    }
-
-    /// What the adapter is.
-    pub fn info(&self) -> &AdapterInfo {
-        &self.info
-    }
-
-    /// Reads all values, and names every tensor that holds NaN or infinity. Fusing does the same
-    /// for the values that it uses, so this is for checking an adapter ahead of time.
-    pub fn check_values(&self) -> Result<()> {
-        let mut problems = Problems::default();
-        for member in self.members.iter() {
-            member.contents.check_values(&mut problems);
+/// Reads an adapter's folder, or its weights file together with the config beside it.
+pub fn open(path: &Path, options: &ReadOptions) -> Result<Contents> {
+    let (folder, weights) = locate::locate(path)?;
+    damage::check_is_downloaded(&weights, ErrorKind::InvalidAdapter)?;
+    let input = Input::held(&weights)?;
+    options.check_size(&weights, input.len())?;
+    let file = folder.join(CONFIG);
+    // A link to nothing is an error, and not an adapter that has no config.
+    // Converters put a GGUF file into the folder of the adapter that it was made from.
+    let is_alone = io::gguf::is_meant(&input);
+    let exists = !is_alone && file.symlink_metadata().is_ok();
+    let config = || {
+        damage::check_is_fetched(&file, ErrorKind::InvalidAdapter)?;
+        json::read_object(&file, ErrorKind::InvalidAdapter)
+    };
+    let mut contents = read(input, &file, || exists.then(config).transpose(), options)?;
+    // Without its config, the folder that a file lies in is not known to be the adapter's.
+    if exists || (path == folder && !is_alone) {
+        let beside = Beside::read(&folder, &weights)?;
+        for file in beside.trained_weights.iter().map(|relative| folder.join(relative)) {
+            damage::check(&file, ErrorKind::InvalidAdapter)?;
+            let input = Input::held(&file)?;
+            options.check_size(&file, input.len())?;
+            let (tensors, _) = read_tensors(&Arc::new(input))?;
+            trained_weights::add(&mut contents, tensors).map_err(|it| it.within(file.display()))?;
         }
-        problems.finish()
+        contents.beside = Some(beside);
     }
+    tracing::debug!(?weights, targets = contents.targets.len(), "opened an adapter");
+    let name = locate::name(&folder, &weights);
+    Ok(Contents { path: Some(path.into()), folder: Some(folder), name, ..contents })
+}
 
-    fn of(contents: Contents) -> Self {
-        Self::of_members(vec![Member { contents: Arc::new(contents), weight: 1.0 }])
-    }
+pub fn from_bytes(weights: &[u8], config: Option<&str>, options: &ReadOptions) -> Result<Contents> {
+    let name = Path::new("the adapter");
+    options.check_size(name, weights.len() as u64)?;
+    let parse = |text| json::parse_object(text, ErrorKind::InvalidAdapter);
+    let config = || config.map(parse).transpose().map_err(|error| error.within(CONFIG));
+    read(Input::in_memory(name, weights.into()), Path::new(CONFIG), config, options)
+}
 
-    pub(crate) fn of_members(members: Vec<Member>) -> Self {
-        Self { info: Arc::new(AdapterInfo::of(&members)), members: members.into() }
+/// The tensors of a file that torch or safetensors wrote.
+pub fn read_tensors(input: &Arc<Input>) -> Result<(Vec<Arc<header::Stored>>, header::Metadata)> {
+    match torch::read(input)? {
+        Some(tensors) => Ok((tensors, header::Metadata::new())),
+        None => header::read(input, ErrorKind::InvalidAdapter)
+            .map(|header| (header.tensors, header.metadata)),
     }
 }
 
-impl std::fmt::Debug for Adapter {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let info = self.info();
-        f.debug_struct("Adapter")
-            .field("path", &info.path())
-            .field("methods", &info.methods())
-            .finish_non_exhaustive()
-    }
-}
-
-fn read(input: Input, settings: Settings) -> Result<Contents> {
+/// Reads the tensors' names first, because they show which dialect the config is in.
+fn read(
+    input: Input,
+    config_path: &Path,
+    config: impl FnOnce() -> Result<Option<Object>>,
+    options: &ReadOptions,
+) -> Result<Contents> {
     let input = Arc::new(input);
-    let (tensors, metadata) = match torch::read(&input)? {
-        Some(tensors) => (tensors, header::Metadata::new()),
-        None => header::read(&input, ErrorKind::InvalidAdapter)
-            .map(|header| (header.tensors, header.metadata))?,
+    if io::gguf::is_meant(&input) {
+        return gguf::read(&input);
+    }
+    let (tensors, metadata) = read_tensors(&input)?;
+    let settings = match config()? {
+        Some(config) => dialect::parse_config(&tensors, options.without_ignored(config))
+            .map_err(|error| error.within(config_path.display()))?,
+        None => Settings::default(),
     };
     Contents::read(tensors, &metadata, settings).map_err(|error| {
         // Errors in reading values name the file already.

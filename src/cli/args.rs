@@ -78,7 +78,21 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
+#[expect(clippy::large_enum_variant, reason = "there is only ever one")]
 pub enum Command {
+    #[command(flatten)]
+    Job(Job),
+    /// Print a script that completes this command in a shell
+    #[command(after_help = COMPLETIONS_EXAMPLES)]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+}
+
+/// The subcommands that work on models and adapters.
+#[derive(Subcommand)]
+pub enum Job {
     /// Write a checkpoint with the adapters fused in
     #[command(after_help = FUSE_EXAMPLES, override_usage = usage("fuse", " --output <DIR>"))]
     Fuse(FuseArgs),
@@ -95,12 +109,6 @@ pub enum Command {
     #[command(after_help = CONVERT_EXAMPLES)]
     #[command(override_usage = usage("convert", " --to <TOOL> --output <DIR>"))]
     Convert(ConvertArgs),
-    /// Print a script that completes this command in a shell
-    #[command(after_help = COMPLETIONS_EXAMPLES)]
-    Completions {
-        /// The shell
-        shell: clap_complete::Shell,
-    },
 }
 
 /// The adapters, and how they are read.
@@ -116,6 +124,9 @@ pub struct AdapterArgs {
     /// A common guess, to which clap would suggest `--stage`.
     #[arg(long, hide = true, allow_negative_numbers = true)]
     pub scale: Option<String>,
+    /// Give the result the tokenizer in this folder, whatever tokenizers the adapters have
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::DirPath)]
+    pub tokenizer: Option<PathBuf>,
     /// Read the adapter's config as if it lacked this field; repeatable
     #[arg(long, value_name = "NAME")]
     pub ignore_config_field: Vec<String>,
@@ -125,12 +136,15 @@ pub struct AdapterArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Inputs")]
 pub struct InputArgs {
-    /// The base model: a folder, or a hub id as ORG/NAME[@REVISION]. Without it, the base that the
-    /// adapter declares
-    #[arg(long, value_name = "MODEL", value_hint = ValueHint::DirPath)]
+    /// The base model: a folder, a GGUF file, or a hub id as ORG/NAME[@REVISION][:GGUF_TAG]. Without
+    /// it, the base that the adapter declares
+    #[arg(long, value_name = "MODEL", value_hint = ValueHint::AnyPath)]
     pub model: Option<OsString>,
     #[command(flatten)]
     pub adapters: AdapterArgs,
+    /// Rename FROM to TO in the adapter's paths, where no rule matches them with the base's; repeatable
+    #[arg(long, value_name = "FROM=TO", value_parser = values::rename)]
+    pub rename: Vec<(String, String)>,
     /// What to do about GPT-2's Conv1D weights, which are stored transposed
     #[arg(long, value_enum, value_name = "POLICY", default_value = "auto")]
     pub conv1d: Conv1dPolicy,
@@ -143,12 +157,15 @@ pub struct ResultArgs {
     /// Store the f32, f16 and bf16 tensors as this type
     #[arg(long, value_enum)]
     pub dtype: Option<Dtype>,
-    /// Make a quantised base dense
+    /// Make a quantized base dense
     #[arg(long, alias = "de-quantize")]
     pub dequantize: bool,
-    /// Store the quantised weights that change with this many bits: 2, 3, 4, 5, 6 or 8
+    /// Store the quantized weights that change with this many bits: 2, 3, 4, 5, 6 or 8
     #[arg(long, value_name = "N", conflicts_with = "dequantize", value_parser = values::bits)]
     pub bits: Option<usize>,
+    /// Let a quantized model grow by at most this share, for wider codes where noise harms most
+    #[arg(long, value_name = "SHARE", conflicts_with_all = ["dequantize", "bits"], value_parser = values::share)]
+    pub max_growth: Option<f64>,
     #[command(flatten)]
     pub part: PartArgs,
 }
@@ -164,19 +181,9 @@ pub struct PartArgs {
     pub layers: Option<Range<usize>>,
 }
 
+/// How the fusion is computed.
 #[derive(Args)]
-pub struct FuseArgs {
-    #[command(flatten)]
-    pub inputs: InputArgs,
-    /// The folder to write
-    #[arg(long, visible_alias = "save-path", value_name = "DIR", value_hint = ValueHint::DirPath)]
-    #[arg(help_heading = "Result")]
-    pub output: Option<PathBuf>,
-    /// Replace the output if it is a checkpoint folder
-    #[arg(long, help_heading = "Result")]
-    pub overwrite: bool,
-    #[command(flatten)]
-    pub result: ResultArgs,
+pub struct ComputeArgs {
     /// Fail, and write nothing, if rounding keeps less than this share of any tensor's update
     #[arg(long, value_name = "SHARE", value_parser = values::share, help_heading = "Result")]
     pub min_retained: Option<f64>,
@@ -186,6 +193,23 @@ pub struct FuseArgs {
     /// How many threads to use [default: one for each core]
     #[arg(long, value_name = "N", value_parser = values::threads(), help_heading = "Running")]
     pub threads: Option<u16>,
+}
+
+#[derive(Args)]
+pub struct FuseArgs {
+    #[command(flatten)]
+    pub inputs: InputArgs,
+    /// The folder to write, or the file if the base is GGUF
+    #[arg(long, visible_alias = "save-path", value_name = "DIR", value_hint = ValueHint::DirPath)]
+    #[arg(help_heading = "Result")]
+    pub output: Option<PathBuf>,
+    /// Replace the output if it holds a checkpoint and nothing else
+    #[arg(long, help_heading = "Result")]
+    pub overwrite: bool,
+    #[command(flatten)]
+    pub result: ResultArgs,
+    #[command(flatten)]
+    pub compute: ComputeArgs,
     /// Share the writing among the processes that mlx.launch or mpirun started
     #[arg(long, help_heading = "Running")]
     pub distributed: bool,
@@ -193,6 +217,13 @@ pub struct FuseArgs {
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = values::seconds)]
     #[arg(requires = "distributed", help_heading = "Running")]
     pub peer_timeout: Duration,
+    /// Then publish the output on the Hugging Face hub, in this repository
+    #[arg(long, value_name = "ORG/NAME", help_heading = "Uploading")]
+    #[arg(conflicts_with_all = ["stage", "layers"])]
+    pub upload_repo: Option<String>,
+    /// Make that repository private, and refuse one that is public
+    #[arg(long, requires = "upload_repo", help_heading = "Uploading")]
+    pub private: bool,
     #[command(flatten)]
     pub mlx_lm: MlxLmArgs,
 }
@@ -200,8 +231,6 @@ pub struct FuseArgs {
 /// Flags of `mlx_lm.fuse` that are known here only so that they can be answered by name.
 #[derive(Args)]
 pub struct MlxLmArgs {
-    #[arg(long, hide = true)]
-    pub upload_repo: Option<OsString>,
     #[arg(long, hide = true)]
     pub hf_path: Option<OsString>,
     #[arg(long, hide = true)]
@@ -252,13 +281,16 @@ pub struct ConvertArgs {
     /// The base model, which shows what the other tool calls each module
     #[arg(long, value_name = "MODEL", value_hint = ValueHint::DirPath)]
     pub model: Option<OsString>,
+    /// Rename FROM to TO in the adapter's paths, where no rule matches them with the base's; repeatable
+    #[arg(long, value_name = "FROM=TO", value_parser = values::rename, requires = "model")]
+    pub rename: Vec<(String, String)>,
     /// The tool that is to load the result
     #[arg(long, value_enum, value_name = "TOOL", help_heading = "Result")]
     pub to: Dialect,
-    /// The folder to write
+    /// The folder to write, or the file for gguf
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Result")]
     pub output: PathBuf,
-    /// Replace the output if it is an adapter folder
+    /// Replace the output if it holds an adapter and nothing else
     #[arg(long, help_heading = "Result")]
     pub overwrite: bool,
 }

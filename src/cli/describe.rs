@@ -1,21 +1,14 @@
-//! Adapters and plans, in words and in JSON.
+//! Adapters and plans, in words.
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use lorafuse::{
-    Adapter, AdapterInfo, Dialect, Layout, Report, ScaleSource, TargetInfo, TensorReport,
+    Adapter, AdapterInfo, Checkpoint, InputNames, Layout, Report, ScaleSource, TensorReport,
 };
-use serde_json::{Value, json};
 
 use super::inputs::{Named, Planned};
-use super::outcome::{Outcome, json_name};
-use super::source::Source;
+use super::outcome::Text;
 use super::terminal::{listed, rounded};
-
-pub fn path_json(path: &Path) -> Value {
-    path.to_string_lossy().into()
-}
 
 /// Such as "PEFT LoRA".
 pub fn kind(info: &AdapterInfo) -> String {
@@ -24,44 +17,15 @@ pub fn kind(info: &AdapterInfo) -> String {
     format!("{dialect} {}", methods.join(" + "))
 }
 
-/// The adapter's own scales where it has factors, each once, from the lowest.
-fn own_scales(info: &AdapterInfo) -> Vec<f64> {
-    let factored = info.targets().iter().filter(|target| target.rank().is_some());
-    let mut scales: Vec<_> = factored.map(TargetInfo::own_scale).collect();
-    scales.sort_by(f64::total_cmp);
-    scales.dedup();
-    scales
-}
-
 /// Such as "2 (from the config)", if the adapter has factors.
 pub fn own_scale(info: &AdapterInfo) -> Option<String> {
-    let scales = own_scales(info);
+    let scales = info.own_scales();
     let origin = match info.scale_source() {
         Some(ScaleSource::Default) => " (no alpha is given)".into(),
         Some(source) => format!(" (from {source})"),
         None => String::new(),
     };
     (!scales.is_empty()).then(|| listed(scales.into_iter().map(rounded)) + &origin)
-}
-
-/// The word that `--to` takes.
-pub fn dialect_json(dialect: Dialect) -> String {
-    if dialect == Dialect::MlxLm { "mlx".into() } else { json_name(dialect) }
-}
-
-pub fn adapter_json(source: &Source, info: &AdapterInfo, scale: f64) -> Value {
-    let methods = info.methods().iter().map(|method| json_name(method).replace('_', ""));
-    json!({
-        "source": source.to_string(),
-        "dialect": info.dialect().map(dialect_json),
-        "methods": Value::from_iter(methods),
-        "ranks": info.ranks(),
-        "own_scales": own_scales(info),
-        "scale_source": info.scale_source().map(json_name),
-        "scale": scale,
-        "base_model": info.base_model(),
-        "base_revision": info.base_revision(),
-    })
 }
 
 /// Such as "q_proj, v_proj (30 each)".
@@ -77,25 +41,12 @@ pub fn targets<'a>(modules: impl Iterator<Item = &'a str>) -> String {
     }
 }
 
-pub fn layout(outcome: &mut Outcome, layout: Layout, evidence: Option<&str>) {
+pub fn layout(text: &mut Text, layout: Layout, evidence: Option<&str>) {
     let shown = evidence.map(|key| format!(", as the shape of {key} shows"));
-    outcome.fact("layout", format_args!("{layout}{}", shown.unwrap_or_default()));
+    text.fact("layout", format_args!("{layout}{}", shown.unwrap_or_default()));
 }
 
-fn tensor_json(tensor: &TensorReport) -> Value {
-    json!({
-        "name": tensor.name(),
-        "action": json_name(tensor.action()),
-        "shape": tensor.shape(),
-        "dtype": tensor.dtype().to_string(),
-        "bits": tensor.bits(),
-        "retained": tensor.retained(),
-        "rounding_error": tensor.rounding_error(),
-    })
-}
-
-pub fn adapters(outcome: &mut Outcome, adapters: &[(Named<Adapter>, f64)]) {
-    let mut objects = Vec::new();
+pub fn adapters(text: &mut Text, adapters: &[(Named<Adapter>, f64)]) {
     for (Named { source, item }, scale) in adapters {
         let info = item.info();
         let mut parts = vec![kind(info)];
@@ -103,42 +54,57 @@ pub fn adapters(outcome: &mut Outcome, adapters: &[(Named<Adapter>, f64)]) {
         parts.extend(ranks.map(|ranks| format!("rank {}", listed(ranks))));
         parts.extend(own_scale(info).map(|own| format!("scale {own}")));
         parts.extend((*scale != 1.0).then(|| format!("times {}", rounded(*scale))));
-        outcome.fact("adapter", format_args!("{source}: {}", parts.join(", ")));
-        objects.push(adapter_json(source, info, *scale));
+        text.fact("adapter", format_args!("{source}: {}", parts.join(", ")));
     }
-    outcome.set("adapters", objects);
 }
 
 /// The base, the adapters and the stage.
-pub fn inputs(outcome: &mut Outcome, planned: &Planned) {
-    outcome.fact("model", &planned.base.source);
-    outcome.set("model", planned.base.source.to_string());
-    adapters(outcome, &planned.adapters);
+pub fn inputs(text: &mut Text, planned: &Planned) {
+    text.fact("model", &planned.base.source);
+    adapters(text, &planned.adapters);
 
     let layers = planned.stage.as_ref().and_then(|stage| stage.layer_range());
-    let stage = layers.and_then(|layers| {
-        let count = planned.base.item.catalog().layer_count().ok()?;
+    let count = layers.as_ref().and_then(|_| planned.base.item.catalog().layer_count().ok());
+    if let Some((layers, count)) = layers.zip(count) {
         let caveat = if layers.len() < count { "; only a part of the model" } else { "" };
-        outcome.fact("stage", format_args!("layers {layers:?} of {count}{caveat}"));
-        Some(json!({"first": layers.start, "end": layers.end, "model_layers": count}))
-    });
-    outcome.set("stage", stage);
-    outcome.warnings.extend_from_slice(&planned.warnings);
+        text.fact("stage", format_args!("layers {layers:?} of {count}{caveat}"));
+    }
+}
+
+/// How much of the update survived rounding.
+pub fn retention(text: &mut Text, report: &Report) {
+    let (median, worst) = (report.median_retained(), report.least_retained_tensor());
+    let least = worst.and_then(TensorReport::retained);
+    if let (Some(median), Some(least), Some(worst)) = (median, least, worst) {
+        let name = worst.name();
+        text.fact("retained", format_args!("median {median:.3}, least {least:.3} in {name}"));
+    }
+    if let Some(error) = report.median_rounding_error() {
+        text.fact("rounding", format_args!("median error {} times the update", rounded(error)));
+    }
 }
 
 /// What a fusion changes, before or after it has run.
-pub fn changes(outcome: &mut Outcome, report: &Report) {
+pub fn changes(text: &mut Text, report: &Report) {
+    let files =
+        [("from adapter", report.files_from_adapter()), ("left out", report.files_left_out())];
+    for (label, paths) in files.into_iter().filter(|(_, paths)| !paths.is_empty()) {
+        text.fact(label, listed(paths.iter().map(|path| path.display())));
+    }
     if report.is_untied() {
-        outcome.fact("untied", "the embedding and the head differ, so both are stored");
+        text.fact("untied", "the embedding and the head differ, so both are stored");
     }
     if !report.config_changes().is_empty() {
-        outcome.fact("config", listed(report.config_changes()));
+        text.fact("config", listed(report.config_changes()));
     }
-    outcome.set("layout", json_name(report.layout()));
-    outcome.set("layout_evidence", report.layout_evidence());
-    outcome.set("untied", report.is_untied());
-    outcome.set("config_changes", report.config_changes());
-    outcome.set("bytes", report.bytes());
-    outcome.set("tensors", Value::from_iter(report.tensors().iter().map(tensor_json)));
-    outcome.warnings.extend_from_slice(report.warnings());
+}
+
+/// The inputs as a summary names them.
+pub fn sources<'a>(
+    base: Option<&'a Named<Checkpoint>>,
+    adapters: &'a [(Named<Adapter>, f64)],
+) -> InputNames<'a> {
+    let sources =
+        base.into_iter().fold(InputNames::new(), |all, it| all.model(&it.source, &it.item));
+    adapters.iter().fold(sources, |all, (it, scale)| all.adapter(&it.source, &it.item, *scale))
 }

@@ -1,56 +1,81 @@
 //! `lorafuse fuse`.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Instant;
 
 use indicatif::DecimalBytes;
 use lorafuse::distributed::Group;
-use lorafuse::{Fusion, Report, TensorReport};
-use serde_json::Value;
+use lorafuse::{ExportOptions, HubRepository, Report, RunOptions, Summary};
 
 use super::args::{FuseArgs, MlxLmArgs};
-use super::inputs::{Need, Opening, Planned};
-use super::outcome::{Failure, Outcome};
-use super::terminal::{counted, listed, rounded};
-use super::{describe, signals};
+use super::describe;
+use super::frontend::Frontend;
+use super::inputs::{Opening, Planned};
+use super::outcome::{Failure, Outcome, Text};
+use super::terminal::counted;
 
 const MLX_LM_OUTPUT: &str = "fused_model";
 
-pub fn run(args: &FuseArgs) -> Result<Outcome, Failure> {
+pub fn run(args: &FuseArgs, frontend: &dyn Frontend) -> Outcome {
     let started = Instant::now();
     refuse_missing_features(&args.mlx_lm)?;
     let output = match &args.output {
         Some(output) => output,
-        // Only a line in mlx-lm's spelling gets its default.
+        // A command line without `--adapter` is in mlx-lm's spelling, and gets mlx-lm's default
+        // output.
         None if args.inputs.adapters.adapter.is_empty() => Path::new(MLX_LM_OUTPUT),
         None => return Err(Failure::usage("--output <DIR> is required")),
     };
-    // Joined first, so that the others learn at once of a process that fails to open its inputs.
+    // The group is joined before the inputs are opened, so that the other processes learn at once
+    // if this one cannot open them.
     let group = args.distributed.then(|| Group::join(args.peer_timeout)).transpose()?;
     let is_first = group.as_ref().is_none_or(|group| group.rank() == 0);
     let part = &args.result.part;
-    let planned = Opening::of(&args.inputs, Need::Weights(part))?.plan(fusion(args), part)?;
+    let fusion = args.compute.apply(args.result.storage(args.inputs.fusion()));
+    let planned = Opening::of(frontend, &args.inputs, &part.need())?.plan(fusion, part)?;
     let (plan, base) = (&planned.plan, &planned.base.item);
-    let options = signals::interruptible(args.overwrite, is_first)?;
+    if args.upload_repo.is_some() && base.path().is_file() {
+        let remedy = "fuse without it, and then run `hf upload` on the output";
+        return Err(Failure::usage(format_args!(
+            "--upload-repo does not take a GGUF model; {remedy}"
+        )));
+    }
+    let upload_repo = args.upload_repo.as_ref().filter(|_| is_first);
+    let repository = upload_repo.map(|id| HubRepository::create(id, args.private)).transpose()?;
+    let stop = frontend.stop_flag()?;
+    let mut options = ExportOptions::new().overwrite(args.overwrite).cancel_on(stop.clone());
+    if is_first {
+        options = options.progress(frontend.progress("Writing"));
+    }
     let report = match &group {
         Some(group) => group.export(plan, base, output, &options)?,
         None => plan.export(base, output, &options)?,
     };
+    // This erases the progress bar.
+    drop(options);
     if !is_first {
-        return Ok(Outcome::silent());
+        // The first process reports for all.
+        return Ok(0);
     }
-    let mut outcome = summary(&planned, &report, output, started.elapsed().as_secs_f64());
-    group.iter().for_each(|group| outcome.fact("processes", group.size()));
-    outcome.set("processes", group.as_ref().map_or(1, Group::size));
-    Ok(outcome)
+    let (elapsed, processes) = (started.elapsed(), group.as_ref().map(Group::size));
+    let mut text = in_words(&planned, &report, output, elapsed.as_secs_f64());
+    processes.iter().for_each(|count| text.fact("processes", count));
+    let sources = describe::sources(Some(&planned.base), &planned.adapters);
+    let mut summary =
+        Summary::of_export(&sources, plan, &report, output, elapsed, processes.unwrap_or(1));
+    if let Some(repository) = &repository {
+        let options = RunOptions::new().progress(frontend.progress("Uploading")).cancel_on(stop);
+        repository.upload(output, &options)?;
+        text.fact("uploaded", repository.url());
+        summary = summary.with_upload(repository);
+    }
+    Ok(frontend.success(&text, summary.with_warnings(&planned.warnings)))
 }
 
 fn refuse_missing_features(args: &MlxLmArgs) -> Result<(), Failure> {
-    let upload = "fuse, and then run `hf upload` on the output";
-    let gguf = "fuse, and then run llama.cpp's convert_hf_to_gguf.py on the output";
+    let gguf = "give the base's GGUF file as --model and NAME.gguf as --output, or fuse and then run llama.cpp's convert_hf_to_gguf.py on the output";
     let flags = [
-        ("--upload-repo", args.upload_repo.is_some(), upload),
-        ("--hf-path", args.hf_path.is_some(), upload),
+        ("--hf-path", args.hf_path.is_some(), "leave it out, as the card names the base by itself"),
         ("--export-gguf", args.export_gguf, gguf),
         ("--gguf-path", args.gguf_path.is_some(), gguf),
     ];
@@ -62,50 +87,16 @@ fn refuse_missing_features(args: &MlxLmArgs) -> Result<(), Failure> {
     }
 }
 
-fn fusion(args: &FuseArgs) -> Fusion {
-    let mut fusion = args.result.storage(args.inputs.fusion()).device(args.device.into());
-    if let Some(share) = args.min_retained {
-        fusion = fusion.min_retained(share);
-    }
-    if let Some(threads) = args.threads {
-        fusion = fusion.threads(threads.into());
-    }
-    fusion
-}
-
-fn summary(planned: &Planned, report: &Report, output: &Path, seconds: f64) -> Outcome {
-    let mut outcome = Outcome::default();
-    outcome.line(format_args!(
+fn in_words(planned: &Planned, report: &Report, output: &Path, seconds: f64) -> Text {
+    let mut text = Text::default();
+    text.line(format_args!(
         "Fused {} into {} ({}) in {seconds:.2} s",
         counted(report.tensors().len(), "tensor"),
         output.display(),
         DecimalBytes(report.bytes()),
     ));
-    outcome.set("output", describe::path_json(output));
-    outcome.set("seconds", seconds);
-    describe::inputs(&mut outcome, planned);
-
-    let (median, worst) = (report.median_retained(), report.least_retained_tensor());
-    let least = worst.and_then(TensorReport::retained);
-    if let (Some(median), Some(least), Some(worst)) = (median, least, worst) {
-        let name = worst.name();
-        outcome.fact("retained", format_args!("median {median:.3}, least {least:.3} in {name}"));
-    }
-    if let Some(error) = report.median_rounding_error() {
-        outcome.fact("rounding", format_args!("median error {} times the update", rounded(error)));
-    }
-    outcome.set("median_rounding_error", report.median_rounding_error());
-    outcome.set("median_retained", median);
-    outcome.set("least_retained", least);
-
-    let mut files = |label, field, paths: &[PathBuf]| {
-        if !paths.is_empty() {
-            outcome.fact(label, listed(paths.iter().map(|path| path.display())));
-        }
-        outcome.set(field, Value::from_iter(paths.iter().map(|path| describe::path_json(path))));
-    };
-    files("from adapter", "from_adapter", report.files_from_adapter());
-    files("left out", "left_out", report.files_left_out());
-    describe::changes(&mut outcome, report);
-    outcome
+    describe::inputs(&mut text, planned);
+    describe::retention(&mut text, report);
+    describe::changes(&mut text, report);
+    text
 }

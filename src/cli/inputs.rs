@@ -1,33 +1,19 @@
 //! From arguments to open adapters, an open checkpoint and a plan.
 
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use lorafuse::{
-    Adapter, Catalog, Checkpoint, Error, ErrorKind, Fusion, Plan, ReadOptions, Result, Split, Stage,
+    Adapter, Catalog, Checkpoint, Error, Fusion, Inputs, Need, Plan, ReadOptions, Result, Source,
+    Split, Stage,
 };
 
-use super::args::{AdapterArgs, InputArgs, PartArgs, ResultArgs};
-use super::hub::Hub;
+use super::args::{AdapterArgs, ComputeArgs, InputArgs, PartArgs, ResultArgs};
+use super::frontend::Frontend;
 use super::outcome::Failure;
-use super::source::Source;
-use super::terminal::{listed, printable, tell};
 
 /// Where mlx-lm's training leaves its adapter.
 const MLX_LM_ADAPTER: &str = "adapters";
-
-/// What has to be fetched, if a source is on the hub.
-#[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "hub"), expect(dead_code))]
-pub enum Need<'a> {
-    Adapter,
-    /// The values of this part of a model, and the files that an export copies.
-    Weights(&'a PartArgs),
-    /// A model's names, shapes and config.
-    Headers,
-    /// `Adapter` or `Headers`, whichever fits.
-    Either,
-}
 
 /// Something open, and what the user called it.
 pub struct Named<T> {
@@ -35,13 +21,13 @@ pub struct Named<T> {
     pub item: T,
 }
 
-/// Inputs as far as they could be opened. The rest is in `errors`, to be reported all together.
-#[derive(Default)]
+/// The inputs that could be opened, and an error for each of the others. The errors are reported
+/// together.
 pub struct Opening {
     pub adapters: Vec<(Named<Adapter>, f64)>,
     pub base: Option<Named<Checkpoint>>,
     pub errors: Vec<Error>,
-    pub hub: Hub,
+    pub inputs: Inputs,
 }
 
 /// Inputs that fit each other.
@@ -53,24 +39,26 @@ pub struct Planned {
     pub warnings: Vec<String>,
 }
 
-pub fn read_options(ignored_fields: &[String]) -> ReadOptions {
-    ignored_fields.iter().fold(ReadOptions::new(), ReadOptions::ignore_config_field)
+/// Inputs that report to the user, and read adapters as if their configs lacked these fields.
+pub fn new(frontend: &dyn Frontend, ignored_fields: &[String]) -> Inputs {
+    let options = ignored_fields.iter().fold(ReadOptions::new(), ReadOptions::ignore_config_field);
+    frontend.inputs().read_options(options)
 }
 
 impl Opening {
     /// Opens the adapters, and the base that is given or else declared.
-    pub fn of(args: &InputArgs, need: Need) -> Result<Self, Failure> {
-        let mut opening = Self::of_adapters(&args.adapters)?;
+    pub fn of(frontend: &dyn Frontend, args: &InputArgs, need: &Need) -> Result<Self, Failure> {
+        let mut opening = Self::of_adapters(frontend, &args.adapters)?;
         let source = match &args.model {
-            Some(model) => Source::of(model),
-            None if opening.errors.is_empty() => opening.declared_base(),
+            Some(model) => Source::parse(model),
+            None if opening.errors.is_empty() => opening.inputs.declared_base(),
             None => return Ok(opening),
         };
         opening.base = opening.open_model(source, need);
         Ok(opening)
     }
 
-    pub fn of_adapters(args: &AdapterArgs) -> Result<Self, Failure> {
+    pub fn of_adapters(frontend: &dyn Frontend, args: &AdapterArgs) -> Result<Self, Failure> {
         if let Some(scale) = &args.scale {
             let remedy = format!("put the scale after its adapter: --adapter ADAPTER:{scale}");
             return Err(Failure::usage(format_args!("there is no --scale; {remedy}")));
@@ -83,10 +71,11 @@ impl Opening {
             }
             arguments.push(OsStr::new(MLX_LM_ADAPTER));
         }
-        let (mut opening, options) = (Self::default(), read_options(&args.ignore_config_field));
+        let inputs = new(frontend, &args.ignore_config_field);
+        let mut opening = Self { adapters: Vec::new(), base: None, errors: Vec::new(), inputs };
         for argument in arguments {
-            let opened = Source::scaled(argument).and_then(|(source, scale)| {
-                let item = Adapter::open_with(opening.locate(&source, Need::Adapter)?, &options)?;
+            let opened = Source::parse_scaled(argument).and_then(|(source, scale)| {
+                let item = opening.inputs.add_adapter(&source, scale)?;
                 Ok((Named { source, item }, scale))
             });
             let opened = opening.keep(opened);
@@ -95,23 +84,13 @@ impl Opening {
         Ok(opening)
     }
 
-    pub fn open_model(&mut self, source: Result<Source>, need: Need) -> Option<Named<Checkpoint>> {
-        // A model can take hours to fetch, and that is not to be spent on a run that has failed.
-        let is_costly = matches!((&source, need), (Ok(Source::Hub(_)), Need::Weights(_)));
-        if is_costly && !self.errors.is_empty() {
+    pub fn open_model(&mut self, source: Result<Source>, need: &Need) -> Option<Named<Checkpoint>> {
+        let source = self.keep(source)?;
+        if !self.errors.is_empty() && self.inputs.may_fetch_weights(&source, need) {
             return None;
         }
-        let opened = source.and_then(|source| {
-            Ok(Named { item: Checkpoint::open(self.locate(&source, need)?)?, source })
-        });
-        self.keep(opened)
-    }
-
-    pub fn locate(&mut self, source: &Source, need: Need) -> Result<PathBuf> {
-        match source {
-            Source::Path(path) => Ok(path.clone()),
-            Source::Hub(id) => self.hub.fetch(id, need),
-        }
+        let opened = self.inputs.open_model(&source, need);
+        self.keep(opened).map(|item| Named { source, item })
     }
 
     /// The value, or `None` with the error noted.
@@ -119,52 +98,18 @@ impl Opening {
         result.map_err(|error| self.errors.push(error)).ok()
     }
 
-    fn declared_base(&self) -> Result<Source> {
-        let mut declared = Vec::new();
-        for info in self.adapters.iter().map(|(adapter, _)| adapter.item.info()) {
-            let base = info.base_model().map(|name| Source::declared(name, info.base_revision()));
-            declared.extend(base.transpose()?.filter(|base| !declared.contains(base)));
-        }
-        let refuse = |cause: &str| {
-            Err(Error::new(ErrorKind::InvalidArgument, format_args!("{cause}; pass --model")))
-        };
-        match &declared[..] {
-            [] => refuse("no adapter declares its base model"),
-            [base] => {
-                tell("note", printable(&format!("using the adapter's declared base, {base}")));
-                Ok(base.clone())
-            }
-            several => {
-                refuse(&format!("the adapters declare different bases: {}", listed(several)))
-            }
-        }
-    }
-
-    /// The usual reason for an adapter not to fit is that it is for another model.
-    fn mention_other_bases(&self, given: &Source) {
-        for (Named { source, item }, _) in &self.adapters {
-            if let Some(base) = item.info().base_model().filter(|base| *base != given.to_string()) {
-                tell("note", printable(&format!("{source} declares {base} as its base")));
-            }
-        }
-    }
-
-    /// Plans with the adapters that opened, so that one's problems do not hide another's.
+    /// Plans with the adapters that could be opened, so that one adapter's problems do not hide
+    /// another's.
     pub fn plan(mut self, fusion: Fusion, part: &PartArgs) -> Result<Planned, Failure> {
         let planned = self.base.take().and_then(|base| {
             let catalog = base.item.catalog();
             let stage = self.keep(part.stage(catalog)).flatten();
             let fusion = stage.clone().into_iter().fold(fusion, Fusion::stage);
-            let fusion = (self.adapters.iter())
-                .fold(fusion, |fusion, (adapter, scale)| fusion.adapter(&adapter.item, *scale));
-            let plan = fusion.plan(catalog);
-            if plan.as_ref().is_err_and(|error| error.kind() == ErrorKind::Mismatch) {
-                self.mention_other_bases(&base.source);
-            }
+            let plan = self.inputs.plan(fusion, &base.source, catalog);
             Some((self.keep(plan)?, stage, base))
         });
-        let Self { adapters, mut errors, hub, .. } = self;
-        let warnings = hub.warnings;
+        let Self { adapters, mut errors, inputs, .. } = self;
+        let warnings = inputs.warnings().into();
         errors.dedup();
         match planned.filter(|_| errors.is_empty()) {
             Some((plan, stage, base)) => Ok(Planned { adapters, base, stage, plan, warnings }),
@@ -175,7 +120,9 @@ impl Opening {
 
 impl InputArgs {
     pub fn fusion(&self) -> Fusion {
-        Fusion::new().conv1d(self.conv1d.into())
+        let fusion = Fusion::new().conv1d(self.conv1d.into());
+        let fusion = self.adapters.tokenizer.iter().fold(fusion, Fusion::tokenizer);
+        self.rename.iter().fold(fusion, |fusion, (from, to)| fusion.rename(from, to))
     }
 }
 
@@ -187,11 +134,37 @@ impl ResultArgs {
         if let Some(bits) = self.bits {
             fusion = fusion.bits(bits);
         }
+        if let Some(share) = self.max_growth {
+            fusion = fusion.max_growth(share);
+        }
         fusion.dequantize(self.dequantize)
     }
 }
 
+impl ComputeArgs {
+    pub fn apply(&self, mut fusion: Fusion) -> Fusion {
+        if let Some(share) = self.min_retained {
+            fusion = fusion.min_retained(share);
+        }
+        if let Some(threads) = self.threads {
+            fusion = fusion.threads(threads.into());
+        }
+        fusion.device(self.device.into())
+    }
+}
+
 impl PartArgs {
+    /// The weights of this part of a model.
+    pub fn need(&self) -> Need {
+        match (self.stage, self.layers.clone()) {
+            (Some((at, count)), _) => {
+                Need::stage(move |it| Stage::split(it, at, count, Split::Even))
+            }
+            (None, Some(layers)) => Need::stage(move |_| Ok(Stage::layers(layers.clone()))),
+            (None, None) => Need::weights(),
+        }
+    }
+
     pub fn stage(&self, catalog: &Catalog) -> Result<Option<Stage>> {
         let split = self.stage.map(|(at, count)| Stage::split(catalog, at, count, Split::Even));
         Ok(split.transpose()?.or(self.layers.clone().map(Stage::layers)))

@@ -1,62 +1,79 @@
 //! Runs a subcommand, and turns its outcome into output and an exit code.
 
-mod args;
+pub mod args;
 mod chart;
 mod check;
 mod convert;
-mod describe;
+pub mod describe;
+mod events;
+pub mod frontend;
 mod fuse;
-#[cfg_attr(not(feature = "hub"), path = "no_hub.rs")]
-mod hub;
-mod inputs;
+pub mod inputs;
 mod inspect;
-mod outcome;
+pub mod outcome;
+mod printer;
 mod signals;
-mod source;
-mod terminal;
+pub mod terminal;
 mod values;
 mod verify;
 
 use std::ffi::OsString;
-use std::process::ExitCode;
 
-use args::{Cli, Command};
+use args::{Cli, Command, Job};
 use clap::{CommandFactory, FromArgMatches};
-use outcome::{Failure, Outcome};
+use frontend::Frontend;
+use outcome::{Failure, Outcome, Text};
+use printer::Printer;
+use serde_json::json;
 use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::format::FmtSpan;
 
-pub fn main() -> ExitCode {
+/// The freed memory that MLX may keep. This is its default on Linux; on a Mac it keeps nearly all.
+const CACHE_BYTES: usize = 32 << 20;
+
+/// Runs the command, and gives its exit code. The first argument is the program's name.
+pub fn main(arguments: Vec<OsString>) -> u8 {
     let version = format!("{} (MLX {})", env!("CARGO_PKG_VERSION"), lorafuse::mlx::version());
     let mut parser = Cli::command().version(&*version.leak());
-    let arguments: Vec<OsString> = std::env::args_os().collect();
     let parsed = parser.try_get_matches_from_mut(&arguments);
     let cli = match parsed.and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(help) if !help.use_stderr() => help.exit(),
         Err(error) => {
-            let wants_json = arguments.iter().any(|argument| argument == "--json");
-            return outcome::finish(Err(Failure::Usage(error)), wants_json).into();
+            let as_json = arguments.iter().any(|argument| argument == "--json");
+            return Printer { as_json }.failure(&Failure::Usage(error));
         }
     };
     start_logging(cli.verbose);
+    let printer = Printer { as_json: cli.json };
+    if matches!(cli.command, Command::Job(Job::Fuse(_) | Job::Verify(_) | Job::Convert(_))) {
+        // If MLX cannot start, its first real use reports that.
+        lorafuse::mlx::set_cache_limit(CACHE_BYTES).ok();
+    }
     let outcome = match &cli.command {
-        Command::Fuse(args) => fuse::run(args),
-        Command::Check(args) => check::run(args),
-        Command::Verify(args) => verify::run(args),
-        Command::Inspect(args) => inspect::run(args),
-        Command::Convert(args) => convert::run(args),
-        Command::Completions { shell } => Ok(completions(*shell, &mut parser)),
+        Command::Job(job) => run(job, &printer),
+        Command::Completions { shell } => Ok(completions(*shell, &mut parser, printer)),
     };
     let was_cancelled = outcome.as_ref().is_err_and(Failure::is_cancelled);
-    let code = outcome::finish(outcome, cli.json);
+    let code = outcome.unwrap_or_else(|failure| printer.failure(&failure));
     if was_cancelled {
         signals::pass_on();
     }
-    if matches!(&cli.command, Command::Fuse(args) if args.distributed) {
+    if matches!(&cli.command, Command::Job(Job::Fuse(args)) if args.distributed) {
         // A thread may still be waiting for a peer inside MLX.
         lorafuse::distributed::exit(code);
     }
-    code.into()
+    code
+}
+
+pub fn run(job: &Job, frontend: &dyn Frontend) -> Outcome {
+    match job {
+        Job::Fuse(args) => fuse::run(args, frontend),
+        Job::Check(args) => check::run(args, frontend),
+        Job::Verify(args) => verify::run(args, frontend),
+        Job::Inspect(args) => inspect::run(args, frontend),
+        Job::Convert(args) => convert::run(args, frontend),
+    }
 }
 
 fn start_logging(verbosity: u8) {
@@ -65,18 +82,18 @@ fn start_logging(verbosity: u8) {
     tracing_subscriber::fmt()
         .with_env_filter(EnvFilter::new(filter))
         .with_timer(tracing_subscriber::fmt::time::uptime())
+        .with_span_events(FmtSpan::CLOSE)
         .with_writer(std::io::stderr)
         .with_ansi(false)
         .log_internal_errors(false)
         .init();
 }
 
-fn completions(shell: clap_complete::Shell, parser: &mut clap::Command) -> Outcome {
+fn completions(shell: clap_complete::Shell, parser: &mut clap::Command, printer: Printer) -> u8 {
     let mut script = Vec::new();
     clap_complete::generate(shell, parser, "lorafuse", &mut script);
     let script = String::from_utf8_lossy(&script);
-    let mut outcome = Outcome::default();
-    script.lines().for_each(|line| outcome.line(line));
-    outcome.set("script", script);
-    outcome
+    let mut text = Text::default();
+    script.lines().for_each(|line| text.line(line));
+    printer.done(&text, &json!({"ok": true, "problems": [], "warnings": [], "script": script}))
 }

@@ -1,19 +1,19 @@
 //! While a folder is being written, a signal asks the work to stop and clean up. At any other time
 //! there is nothing to clean up, and a signal ends the process as usual.
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, LazyLock};
 
-use lorafuse::{Error, ErrorKind, ExportOptions, Result};
+use lorafuse::{Error, ErrorKind, Result};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::flag;
 
-use super::terminal;
-
 static CAUGHT: LazyLock<Arc<AtomicUsize>> = LazyLock::new(Arc::default);
 
-/// Options for writing that show progress and stop on a signal.
-pub fn interruptible(overwrite: bool, shows_progress: bool) -> Result<ExportOptions> {
+/// Handles signals from now on, and returns the flag that they set.
+pub fn stop_flag() -> Result<Arc<AtomicBool>> {
     let stop = Arc::new(AtomicBool::new(false));
     let register = || {
         // A second Ctrl-C does not wait. A closing terminal may send its signal twice by itself.
@@ -29,24 +29,15 @@ pub fn interruptible(overwrite: bool, shows_progress: bool) -> Result<ExportOpti
     register().map_err(|error| {
         Error::new(ErrorKind::Io, format_args!("cannot handle signals: {error}"))
     })?;
-    let options = ExportOptions::new().overwrite(overwrite).cancel_on(stop);
-    if !shows_progress {
-        return Ok(options);
-    }
-    let bar = terminal::progress_bar("Writing");
-    Ok(options.progress(move |progress| {
-        bar.set_length(progress.total_bytes());
-        bar.set_position(progress.done_bytes());
-    }))
+    Ok(stop)
 }
 
-/// `nohup` has SIGHUP ignored, and a handler would undo that. Where this cannot be found out, the
-/// signal is left alone.
+/// `nohup` has SIGHUP ignored, and a handler would undo that. Only `unsafe` code can ask the system
+/// about a signal, but a child inherits an ignored one, so we see whether a child survives it.
+/// Where no shell can be started, the signal is left alone.
 fn hangup_ends_us() -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let ignored = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let ignored = ignored.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
-    ignored.is_some_and(|mask| mask & (1 << (SIGHUP - 1)) == 0)
+    let child = Command::new("/bin/sh").args(["-c", "kill -s HUP $$"]).env_clear().output();
+    child.is_ok_and(|child| child.status.signal() == Some(SIGHUP))
 }
 
 /// Ends the process by the signal that was caught, if any, so that a shell's loop stops too.

@@ -66,6 +66,8 @@ pub enum Dialect {
     Peft,
     #[value(alias = "mlx-lm")]
     Mlx,
+    /// One file for llama.cpp and Ollama; --model must be the GGUF base
+    Gguf,
 }
 
 impl From<Dialect> for lorafuse::Dialect {
@@ -73,6 +75,7 @@ impl From<Dialect> for lorafuse::Dialect {
         match dialect {
             Dialect::Peft => Self::Peft,
             Dialect::Mlx => Self::MlxLm,
+            Dialect::Gguf => Self::Gguf,
         }
     }
 }
@@ -84,11 +87,17 @@ pub fn bits(text: &str) -> Result<usize, &'static str> {
         .ok_or("MLX has widths of 2, 3, 4, 5, 6 and 8 bits")
 }
 
+pub fn rename(text: &str) -> Result<(String, String), &'static str> {
+    let pair = text.split_once('=').filter(|(from, _)| !from.is_empty());
+    pair.map(|(from, to)| (from.into(), to.into()))
+        .ok_or("expected FROM=TO, such as student.model=model")
+}
+
 pub fn share(text: &str) -> Result<f64, &'static str> {
     text.parse()
         .ok()
         .filter(|share| (0.0..=1.0).contains(share))
-        .ok_or("expected a number from 0 to 1, such as 0.9")
+        .ok_or("expected a number from 0 to 1, such as 0.1 for a tenth")
 }
 
 pub fn threads() -> RangedI64ValueParser<u16> {

@@ -1,16 +1,22 @@
-//! The two ways to compute a block: our primitives on the CPU, or MLX's stock operations anywhere.
+//! The two ways to compute a block: our kernels on the CPU, or MLX's stock operations anywhere.
 
-use crate::DType;
-use crate::error::{Result, bail};
-use crate::mlx::kernel::{self, Block, Fused, InstructionSet, Rounding, Sums, Terms};
+use std::ops::Range;
+
+use crate::common::dtype::DType;
+use crate::common::error::{Result, bail};
+use crate::mlx::kernel::{self, Block, Format, Fused, InstructionSet, Rounding, Sums, Terms};
 use crate::mlx::{Array, Device, Tensor};
 use crate::plan::step::Step;
-use crate::storage::Storage;
+
+/// The rows of a dense weight that the kernels compute together: `kStrip` in cpp/kernel/kernel.h.
+const DENSE_STRIP: usize = 12;
+/// The same for a quantized weight: `kTileRows`.
+const QUANTIZED_STRIP: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Backend {
     Kernel(InstructionSet),
-    /// Dense weights only. It is also the reference that tests compare the kernels with.
+    /// It takes only dense weights. Tests also use it as a reference for the kernels.
     Stock(Device),
 }
 
@@ -23,20 +29,30 @@ impl Backend {
         }
     }
 
-    /// MLX has no operation for the rounding that quantised weights need.
+    /// The back end for one step. The kernels take every quantized weight, because MLX has no
+    /// operation for our rounding, and every step that only converts a type.
     pub fn for_step(self, step: &Step) -> Self {
-        let is_quantized = step.from.is_quantized() || step.to.is_quantized();
         match self {
-            Self::Stock(_) if is_quantized || step.edits.is_empty() => {
+            Self::Stock(_) if is_quantized(step) || step.edits.is_empty() => {
                 Self::for_device(Device::Cpu)
             }
             _ => self,
         }
     }
 
-    /// How many values a block should have: what a core's cache holds, or enough to occupy a GPU.
-    pub fn block_values(self) -> usize {
-        if matches!(self, Self::Stock(Device::Gpu)) { 1 << 22 } else { 1 << 19 }
+    /// Divides some of a step's rows into blocks, at places that both of its formats allow.
+    pub fn blocks(self, step: &Step, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        // A block should fit in the processor's cache, or else be large enough to occupy a GPU.
+        let values = if matches!(self, Self::Stock(Device::Gpu)) { 1 << 22 } else { 1 << 19 };
+        // A block comes with its rows of the left factor, which may be the longer ones.
+        let ranks = step.edits.iter().filter_map(|edit| edit.update.rank());
+        let most = (values / ranks.fold(step.cols, usize::max)).max(1);
+        let strip = if is_quantized(step) { QUANTIZED_STRIP } else { DENSE_STRIP };
+        let size = if most < strip { most } else { most / strip * strip };
+        let matrix = step.matrix();
+        cut(rows, size, move |row| {
+            step.from.may_end_block(matrix, row) && step.to.may_end_block(matrix, row)
+        })
     }
 
     /// The rows of a right factor, laid out as [`Terms::product`] needs them here.
@@ -51,15 +67,15 @@ impl Backend {
         self,
         block: Block,
         terms: &Terms,
-        to: Storage,
+        to: Format,
         rounding: &Rounding,
     ) -> Result<Fused> {
         let device = match self {
             Self::Kernel(set) => return kernel::fuse(set, block, terms, to, rounding),
             Self::Stock(device) => device,
         };
-        let Storage::Dense(dtype) = to else {
-            bail!(InvalidArgument, "MLX's stock operations cannot write {to}")
+        let Some(dtype) = to.dense_dtype() else {
+            bail!(InvalidArgument, "MLX's stock operations cannot write {to:?}")
         };
         let Applied { weight, change, target } = apply(device, &block, terms)?;
         let data = target.astype(dtype)?.eval()?;
@@ -72,7 +88,7 @@ impl Backend {
             update: total(change.multiply(&change)?)?,
             error: total(off.multiply(&off)?)?,
         };
-        // A GPU's fast arithmetic may assume that there are no infinities, so they are sought here.
+        // A GPU's fast arithmetic may assume that there are no infinities, so the CPU looks for them.
         let is_finite = data.to_f32()?.iter().fold(true, |all, value| all & value.is_finite());
         Ok(Fused { data, sums, is_finite })
     }
@@ -87,6 +103,23 @@ impl Backend {
             }
         }
     }
+}
+
+fn is_quantized(step: &Step) -> bool {
+    step.from.is_quantized() || step.to.is_quantized()
+}
+
+/// Cuts rows into blocks of `size`, and extends each one until it `may_end`.
+fn cut(
+    mut rows: Range<usize>,
+    size: usize,
+    may_end: impl Fn(usize) -> bool,
+) -> impl Iterator<Item = Range<usize>> {
+    std::iter::from_fn(move || {
+        let end = (rows.start + size..rows.end).find(|row| may_end(*row)).unwrap_or(rows.end);
+        let block = std::mem::replace(&mut rows.start, end)..end;
+        (!block.is_empty()).then_some(block)
+    })
 }
 
 struct Applied {
@@ -122,7 +155,7 @@ fn apply(device: Device, block: &Block, terms: &Terms) -> Result<Applied> {
     Ok(Applied { weight, change, target })
 }
 
-/// Recent GPUs multiply f32 matrices as TF32, which keeps 11 bits of each input. Splitting each
+/// Newer GPUs multiply f32 matrices as TF32, which keeps 11 bits of each input. Splitting each
 /// factor into its leading bits and the remainder restores nearly all of f32's.
 fn exact_matmul(left: &Array, right: &Array) -> Result<Array> {
     let split = |factor: &Array| -> Result<_> {

@@ -1,176 +1,124 @@
-//! Every kind of update, brought to the one form that the backends compute:
+//! Adds up the terms of a weight's updates into the one form that the back ends compute:
 //! `W * (row_gain + col_gain) + left . right + extra`.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Worker;
+use super::anchors;
 use super::backend::Backend;
-use crate::DType;
-use crate::adapter::matrix::{Dense, Matrix};
-use crate::adapter::update::{Axis, Pair, Update};
-use crate::error::Result;
+use super::worker::Worker;
+use crate::common::dtype::DType;
+use crate::common::error::Result;
 use crate::mlx::Tensor;
-use crate::mlx::kernel::{Block, Rounding, Terms};
+use crate::mlx::kernel::{Block, Format, Rounding, Terms};
 use crate::plan::step::Edit;
-use crate::storage::Storage;
+use crate::update::factor::dense::{Dense, add_scaled};
+use crate::update::factor::pair::Left;
+use crate::update::term::{self, Add, Product, Sums, Term};
 
-/// A product of two factors, the right one laid out for the backend.
-pub struct Product {
-    left: Dense,
+/// A product whose right factor is laid out for the back end, so that it can be computed alone.
+struct Packed {
+    left: Left,
     right: Tensor,
     scale: f32,
 }
 
-/// What one edit contributes. Rows count from the edit's first.
-enum Term {
-    /// Its right factor is in the shared one.
-    LowRank {
-        left: Dense,
-        scale: f32,
-    },
-    /// Likewise, with each row rescaled to its magnitude.
-    RowDora {
-        product: Product,
-        magnitudes: Vec<f32>,
-    },
-    RowGain(Vec<f32>),
-    Hadamard(Product, Product),
-    Kronecker(Dense, Dense, usize),
-    Add(Matrix),
-    Replace(Matrix),
-    Rows(Arc<[usize]>, Dense),
+impl Packed {
+    fn new(worker: &Worker, left: Left, right: &Dense, scale: f32) -> Result<Self> {
+        let rows: Vec<_> = right.values.chunks(right.cols).collect();
+        Ok(Self { left, right: worker.backend.right_factor(&rows, right.cols)?, scale })
+    }
+
+    /// The terms that add these rows of the product, and nothing else.
+    fn terms(&self, worker: &Worker, rows: Range<usize>) -> Result<Terms> {
+        let mut left = self.left.rows(rows, worker.cache)?;
+        left.values.iter_mut().for_each(|value| *value *= self.scale);
+        Ok(Terms { product: Some((tensor(&left)?, self.right.clone())), ..Terms::default() })
+    }
+
+    fn values(&self, worker: &Worker, rows: Range<usize>) -> Result<Tensor> {
+        let format = Format::Dense(DType::F32);
+        let zeros = Block::read(rows.len(), worker.step.cols, format, |bytes| {
+            bytes.fill(0);
+            Ok(())
+        })?;
+        let terms = self.terms(worker, rows)?;
+        Ok(worker.backend.fuse(zeros, &terms, format, &Rounding::default())?.data)
+    }
 }
 
-/// The factors of a run of rows that have the same edits, read and ready.
+/// What remains to be done with a term in each block.
+enum Pending {
+    /// The left factor of a product, and its scale. The right factor is already part of the
+    /// combined one in [`Prepared`].
+    Left(Left, f32),
+    /// A product after which each row is rescaled, with the rows' magnitudes and the strength.
+    RescaledRows(Packed, Vec<f32>, f64),
+    PerBlock(Vec<Packed>, Add),
+}
+
+/// The factors of a run of rows that have the same edits, ready for the run's blocks.
 pub struct Prepared<'a> {
-    terms: Vec<(&'a Edit, Term)>,
-    /// The right factors of all low-rank terms, one below the other, and their total rank.
+    pending: Vec<(&'a Edit, Pending)>,
+    /// The right factors of all products that are added, one below the other, and their total rank.
     right: Option<(Tensor, usize)>,
     col_gain: Option<Tensor>,
     rounding: Rounding,
 }
 
-impl Product {
-    fn new(worker: &Worker, (left, right): (Dense, &Dense), scale: f64) -> Result<Self> {
-        let rows: Vec<_> = right.values.chunks(right.cols).collect();
-        Ok(Self {
-            left,
-            right: worker.backend.right_factor(&rows, right.cols)?,
-            scale: scale as f32,
-        })
-    }
-
-    fn read(worker: &Worker, edit: &Edit, pair: &Pair, scale: f64) -> Result<Self> {
-        let (left, right) = pair.read(edit.transposed, worker.recent)?;
-        Self::new(worker, (left, &right), scale)
-    }
-
-    fn terms(&self, rows: Range<usize>) -> Result<Terms> {
-        let values: Vec<_> = rows
-            .clone()
-            .flat_map(|row| self.left.row(row))
-            .map(|value| value * self.scale)
-            .collect();
-        let left = Tensor::from_f32(&values, &[rows.len(), self.left.cols])?;
-        Ok(Terms { product: Some((left, self.right.clone())), ..Terms::default() })
-    }
-
-    fn values(&self, worker: &Worker, rows: Range<usize>) -> Result<Tensor> {
-        let storage = Storage::Dense(DType::F32);
-        let zeros = Block::read(rows.len(), worker.step.cols, storage, |bytes| {
-            bytes.fill(0);
-            Ok(())
-        })?;
-        Ok(worker.backend.fuse(zeros, &self.terms(rows)?, storage, &Rounding::default())?.data)
-    }
-}
-
 /// Rescaling `V` by `c` changes `W` by `(c - 1) W + c (V - W)`. These are the two coefficients,
 /// each times the strength.
-fn dora(magnitude: f32, square_sum: f64, strength: f64) -> (f64, f32) {
-    let rescale = f64::from(magnitude) / square_sum.sqrt();
-    (strength * (rescale - 1.0), (strength * rescale) as f32)
+fn rescaling(magnitude: f32, square_sum: f64, strength: f64) -> (f64, f32) {
+    let ratio = f64::from(magnitude) / square_sum.sqrt();
+    (strength * (ratio - 1.0), (strength * ratio) as f32)
 }
 
 impl<'a> Prepared<'a> {
     pub fn new(worker: &Worker, edits: &[&'a Edit], rows_of_run: Range<usize>) -> Result<Self> {
-        let (cols, recent) = (worker.step.cols, worker.recent);
-        let (mut terms, mut rights, mut col_gain) = (Vec::new(), Vec::new(), None);
-        let mut add_col_gains = |gains: &mut dyn Iterator<Item = f64>| {
-            col_gain
-                .get_or_insert_with(|| vec![0.0; cols])
-                .iter_mut()
-                .zip(gains)
-                .for_each(|(sum, gain)| *sum += gain);
+        let cols = worker.step.cols;
+        let (mut pending, mut rights, mut col_gain) = (Vec::new(), Vec::new(), None);
+        let mut add_col_gains = |gains: Vec<f64>| {
+            let sums = col_gain.get_or_insert_with(|| vec![0.0; cols]);
+            sums.iter_mut().zip(gains).for_each(|(sum, gain)| *sum += gain);
         };
         for &edit in edits {
-            let is_by_row = |axis: Axis| (axis == Axis::Out) != edit.transposed;
-            let term = match &edit.update {
-                Update::LowRank(pair) => {
-                    let (left, right) = pair.read(edit.transposed, recent)?;
+            match edit.update.term(edit.usage(cols, worker.cache))? {
+                Term::Product(Product { left, right, scale }) => {
                     rights.push(right);
-                    Term::LowRank { left, scale: (edit.scale * edit.strength) as f32 }
+                    pending.push((edit, Pending::Left(left, scale)));
                 }
-                Update::Dora { pair, magnitudes, axis } => {
-                    let (left, mut right) = pair.read(edit.transposed, recent)?;
-                    let (product, magnitudes) = (
-                        Product::new(worker, (left, &right), edit.scale)?,
-                        magnitudes.read(recent)?.values,
-                    );
-                    let term = if is_by_row(*axis) {
-                        Term::RowDora { product, magnitudes }
+                Term::Rescaled { product, magnitudes, by_row, strength } => {
+                    let Product { left, mut right, scale } = product;
+                    let packed = Packed::new(worker, left, &right, scale)?;
+                    if by_row {
+                        pending.push((edit, Pending::RescaledRows(packed, magnitudes, strength)));
                     } else {
-                        let sums = column_square_sums(worker, edit.rows.clone(), Some(&product))?;
-                        let coefficients: Vec<_> = magnitudes
-                            .iter()
-                            .zip(sums)
-                            .map(|(magnitude, sum)| dora(*magnitude, sum, edit.strength))
-                            .collect();
-                        add_col_gains(&mut coefficients.iter().map(|(gain, _)| *gain));
-                        right
-                            .values
-                            .iter_mut()
-                            .zip(coefficients.iter().cycle())
-                            .for_each(|(value, (_, rescale))| *value *= rescale);
-                        Term::LowRank { left: product.left, scale: product.scale }
-                    };
+                        // The norms of the columns take a first pass over the weight.
+                        let terms = |rows| packed.terms(worker, edit.own_rows(rows));
+                        let sums = worker.column_square_sums(edit.rows.clone(), terms)?;
+                        let each = magnitudes.into_iter().zip(sums);
+                        let (gains, ratios): (_, Vec<_>) = each
+                            .map(|(magnitude, sum)| rescaling(magnitude, sum, strength))
+                            .unzip();
+                        add_col_gains(gains);
+                        let values = right.values.iter_mut().zip(ratios.iter().cycle());
+                        values.for_each(|(value, ratio)| *value *= ratio);
+                        pending.push((edit, Pending::Left(packed.left, scale)));
+                    }
                     rights.push(right);
-                    term
                 }
-                Update::Gain { values, axis } if is_by_row(*axis) => {
-                    Term::RowGain(values.read(recent)?.values)
+                Term::ColumnGains(gains) => add_col_gains(gains),
+                Term::PerBlock(products, add) => {
+                    let pack = |it: Product| Packed::new(worker, it.left, &it.right, it.scale);
+                    let products = products.into_iter().map(pack).collect::<Result<_>>()?;
+                    pending.push((edit, Pending::PerBlock(products, add)));
                 }
-                Update::Gain { values, .. } => {
-                    let gains = values.read(recent)?.values;
-                    let taps = cols / gains.len();
-                    add_col_gains(
-                        &mut (0..cols)
-                            .map(|col| edit.strength * (f64::from(gains[col / taps]) - 1.0)),
-                    );
-                    continue;
-                }
-                Update::Hadamard(one, two) => Term::Hadamard(
-                    Product::read(worker, edit, one, edit.scale * edit.strength)?,
-                    Product::read(worker, edit, two, 1.0)?,
-                ),
-                Update::Kronecker(outer, inner, taps) => Term::Kronecker(
-                    outer.read(edit.transposed, recent)?,
-                    inner.read(edit.transposed, recent)?,
-                    *taps,
-                ),
-                Update::Add(values) => Term::Add(values.clone()),
-                Update::Replace(values) => Term::Replace(values.clone()),
-                Update::Rows { indices, values } => {
-                    Term::Rows(indices.clone(), values.read(recent)?)
-                }
-            };
-            terms.push((edit, term));
+            }
         }
 
-        // The factors are in the seed, so that a second adapter does not repeat the first one's draws.
+        // The random rounding is seeded with the factors too, so that fusing a second adapter later
+        // does not draw the same random numbers as the first.
         let mut seed = Xxh3::new();
         seed.update(worker.step.name.as_bytes());
         for right in rights.iter().filter(|_| worker.step.to.is_quantized()) {
@@ -179,15 +127,12 @@ impl<'a> Prepared<'a> {
         let rows: Vec<_> = rights.iter().flat_map(|right| right.values.chunks(cols)).collect();
         let right =
             (!rows.is_empty()).then(|| worker.backend.right_factor(&rows, cols)).transpose()?;
+        let anchors = anchors::choose(worker, rows_of_run)?;
         Ok(Self {
-            terms,
+            pending,
             right: right.map(|right| (right, rows.len())),
             col_gain: col_gain.map(|gains| narrow(&gains, &[1, cols])).transpose()?,
-            rounding: Rounding {
-                seed: seed.digest(),
-                first_row: 0,
-                anchors: super::anchors::choose(worker, rows_of_run)?,
-            },
+            rounding: Rounding { seed: seed.digest(), first_row: 0, anchors },
         })
     }
 
@@ -197,195 +142,99 @@ impl<'a> Prepared<'a> {
 
     /// The terms for a block that starts at row `first` of the step.
     pub fn terms(&self, worker: &Worker, block: &Block, first: usize) -> Result<Terms> {
-        // Otherwise the product is computed twice, first for the norms.
-        if let ([(edit, Term::RowDora { product, magnitudes })], Backend::Kernel(_), None) =
-            (&self.terms[..], worker.backend, &self.col_gain)
-            && block.storage == worker.step.to
-            && !block.storage.is_quantized()
+        let rows = first..first + block.rows;
+        // The kernels rescale the rows of a lone product in one pass. Otherwise the product is
+        // computed twice, the first time for the norms.
+        if let [(edit, Pending::RescaledRows(product, magnitudes, strength))] = &self.pending[..]
+            && matches!((worker.backend, &self.col_gain), (Backend::Kernel(_), None))
+            && worker.step.from == worker.step.to
+            && !worker.step.to.is_quantized()
         {
-            let rows = first - edit.rows.start..first - edit.rows.start + block.rows;
+            let rows = edit.own_rows(rows);
             let lengths = Tensor::from_f32(&magnitudes[rows.clone()], &[block.rows, 1])?;
             return Ok(Terms {
-                magnitudes: Some((lengths, edit.strength)),
-                ..product.terms(rows)?
+                magnitudes: Some((lengths, *strength)),
+                ..product.terms(worker, rows)?
             });
         }
         let rank = self.right.as_ref().map_or(0, |(_, rank)| *rank);
-        let mut sum = Sum {
-            left: Dense::zeros(block.rows, rank)?,
-            used: 0,
-            gains: None,
-            extra: None,
-            cols: block.cols,
-        };
-        for (edit, term) in &self.terms {
-            let start = first - edit.rows.start;
-            sum.add(worker, block, edit, term, start..start + block.rows)?;
+        let mut lefts = Lefts { all: Dense::zeros(block.rows, rank)?, filled: 0 };
+        let mut sums = Sums::new(block.rows, block.cols);
+        for (edit, pending) in &self.pending {
+            pending.add(worker, block, edit.own_rows(rows.clone()), &mut lefts, &mut sums)?;
         }
         if self.col_gain.is_some() {
-            sum.gains();
+            // The column gains hold only changes, so the row gains must supply the weight itself.
+            sums.row_gains();
         }
-        let product = self.right.as_ref().map(|(right, _)| {
-            Ok::<_, crate::Error>((
-                Tensor::from_f32(&sum.left.values, &[block.rows, rank])?,
-                right.clone(),
-            ))
-        });
+        let product =
+            self.right.clone().map(|(right, _)| tensor(&lefts.all).map(|left| (left, right)));
         Ok(Terms {
             product: product.transpose()?,
             magnitudes: None,
-            row_gain: sum.gains.map(|gains| narrow(&gains, &[block.rows, 1])).transpose()?,
+            row_gain: sums.row_gains.map(|gains| narrow(&gains, &[block.rows, 1])).transpose()?,
             col_gain: self.col_gain.clone(),
-            extra: sum
-                .extra
-                .map(|extra| Tensor::from_f32(&extra.values, &[block.rows, block.cols]))
-                .transpose()?,
+            extra: sums.extra.as_ref().map(tensor).transpose()?,
         })
     }
 }
 
-/// The terms of one block, as they add up.
-struct Sum {
-    left: Dense,
-    /// The columns of `left` that are filled.
-    used: usize,
-    gains: Option<Vec<f64>>,
-    extra: Option<Dense>,
-    cols: usize,
-}
-
-impl Sum {
-    fn gains(&mut self) -> &mut [f64] {
-        self.gains.get_or_insert_with(|| vec![1.0; self.left.rows])
-    }
-
-    fn extra(&mut self) -> Result<&mut Dense> {
-        let extra =
-            self.extra.take().map_or_else(|| Dense::zeros(self.left.rows, self.cols), Ok)?;
-        Ok(self.extra.insert(extra))
-    }
-
-    fn push_left(&mut self, left: &Dense, rows: Range<usize>, scale: impl Fn(usize) -> f32) {
-        for (at, row) in rows.enumerate() {
-            add_scaled(&mut self.left.row_mut(at)[self.used..], scale(at), left.row(row));
-        }
-        self.used += left.cols;
-    }
-
+impl Pending {
+    /// Adds this term's contribution to a block. `rows` are the rows of the update that the block
+    /// covers.
     fn add(
-        &mut self,
+        &self,
         worker: &Worker,
         block: &Block,
-        edit: &Edit,
-        term: &Term,
         rows: Range<usize>,
+        lefts: &mut Lefts,
+        sums: &mut Sums,
     ) -> Result<()> {
-        let (strength, scale) = (edit.strength, (edit.scale * edit.strength) as f32);
-        match term {
-            Term::LowRank { left, scale } => self.push_left(left, rows, |_| *scale),
-            Term::RowDora { product, magnitudes } => {
-                let sums =
-                    worker.backend.square_sums(block, &product.terms(rows.clone())?, false)?;
-                let coefficients: Vec<_> = rows
-                    .clone()
-                    .zip(sums)
-                    .map(|(row, sum)| dora(magnitudes[row], sum, strength))
-                    .collect();
-                self.gains()
-                    .iter_mut()
-                    .zip(&coefficients)
-                    .for_each(|(sum, (gain, _))| *sum += gain);
-                self.push_left(&product.left, rows, |at| product.scale * coefficients[at].1);
+        match self {
+            Self::Left(left, scale) => lefts.push(&left.rows(rows, worker.cache)?, |_| *scale),
+            Self::RescaledRows(product, magnitudes, strength) => {
+                let terms = product.terms(worker, rows.clone())?;
+                let squares = worker.backend.square_sums(block, &terms, false)?;
+                let each = magnitudes[rows.clone()].iter().zip(squares);
+                let (gains, ratios): (Vec<_>, Vec<_>) =
+                    each.map(|(magnitude, sum)| rescaling(*magnitude, sum, *strength)).unzip();
+                sums.row_gains().iter_mut().zip(gains).for_each(|(sum, gain)| *sum += gain);
+                lefts.push(&product.left.rows(rows, worker.cache)?, |row| {
+                    product.scale * ratios[row]
+                });
             }
-            Term::RowGain(gains) => {
-                self.gains()
-                    .iter_mut()
-                    .zip(&gains[rows])
-                    .for_each(|(sum, gain)| *sum += strength * (f64::from(*gain) - 1.0));
-            }
-            Term::Hadamard(one, two) => {
-                let (one, two) = (one.values(worker, rows.clone())?, two.values(worker, rows)?);
-                let products = one.bytes().chunks_exact(4).zip(two.bytes().chunks_exact(4));
-                let read = bytemuck::pod_read_unaligned::<f32>;
-                self.extra()?
-                    .values
-                    .iter_mut()
-                    .zip(products)
-                    .for_each(|(sum, (one, two))| *sum += read(one) * read(two));
-            }
-            Term::Kronecker(outer, inner, taps @ 2..) => {
-                for (at, row) in rows.enumerate() {
-                    let pairs = outer.row(row / inner.rows).chunks(*taps).flat_map(|kernel| {
-                        inner.row(row % inner.rows).iter().map(move |factor| (kernel, factor))
-                    });
-                    for (part, (kernel, factor)) in
-                        self.extra()?.row_mut(at).chunks_mut(*taps).zip(pairs)
-                    {
-                        add_scaled(part, scale * factor, kernel);
-                    }
-                }
-            }
-            Term::Kronecker(outer, inner, _) => {
-                for (at, row) in rows.enumerate() {
-                    for (part, factor) in self
-                        .extra()?
-                        .row_mut(at)
-                        .chunks_mut(inner.cols)
-                        .zip(outer.row(row / inner.rows))
-                    {
-                        add_scaled(part, scale * factor, inner.row(row % inner.rows));
-                    }
-                }
-            }
-            Term::Add(values) | Term::Replace(values) => {
-                add_scaled(
-                    &mut self.extra()?.values,
-                    scale,
-                    &values.row_range(rows).read(worker.recent)?.values,
-                );
-                if matches!(term, Term::Replace(_)) {
-                    self.gains().iter_mut().for_each(|sum| *sum -= strength);
-                }
-            }
-            Term::Rows(indices, values) => {
-                for (source, index) in
-                    indices.iter().enumerate().filter(|(_, index)| rows.contains(index))
-                {
-                    self.gains()[index - rows.start] -= strength;
-                    add_scaled(
-                        self.extra()?.row_mut(index - rows.start),
-                        scale,
-                        values.row(source),
-                    );
-                }
+            Self::PerBlock(products, add) => {
+                let computed = products.iter().map(|product| product.values(worker, rows.clone()));
+                let computed = computed.collect::<Result<Vec<_>>>()?;
+                let products: Vec<_> =
+                    computed.iter().map(|values| bytemuck::cast_slice(values.bytes())).collect();
+                add(&mut term::Block { rows, products: &products, cache: worker.cache, sums })?;
             }
         }
         Ok(())
     }
 }
 
-fn add_scaled(sums: &mut [f32], scale: f32, values: &[f32]) {
-    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += scale * value);
+/// The left factors of one block, side by side.
+struct Lefts {
+    all: Dense,
+    /// How many columns have been filled.
+    filled: usize,
+}
+
+impl Lefts {
+    fn push(&mut self, left: &Dense, scale_of_row: impl Fn(usize) -> f32) {
+        for row in 0..left.rows {
+            add_scaled(&mut self.all.row_mut(row)[self.filled..], scale_of_row(row), left.row(row));
+        }
+        self.filled += left.cols;
+    }
+}
+
+fn tensor(dense: &Dense) -> Result<Tensor> {
+    Tensor::from_f32(&dense.values, &[dense.rows, dense.cols])
 }
 
 fn narrow(values: &[f64], shape: &[usize]) -> Result<Tensor> {
     Tensor::from_f32(&values.iter().map(|value| *value as f32).collect::<Vec<_>>(), shape)
-}
-
-/// A pass of its own over the weight, so that no more than a block of it is ever in memory.
-pub fn column_square_sums(
-    worker: &Worker,
-    all: Range<usize>,
-    product: Option<&Product>,
-) -> Result<Vec<f64>> {
-    let mut sums = vec![0.0; worker.step.cols];
-    for rows in super::jobs::blocks(all.clone(), worker.step.cols, worker.backend) {
-        let terms = product
-            .map(|product| product.terms(rows.start - all.start..rows.end - all.start))
-            .transpose()?
-            .unwrap_or_default();
-        let part = worker.backend.square_sums(&worker.read(rows)?, &terms, true)?;
-        sums.iter_mut().zip(part).for_each(|(sum, part)| *sum += part);
-    }
-    Ok(sums)
 }

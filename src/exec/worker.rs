@@ -1,128 +1,87 @@
-//! One job: read, update, write.
+//! Moves the blocks of one step between the base, the back end and the sink.
 
 use std::ops::Range;
 
 use super::backend::Backend;
-use super::jobs::{Run, Work};
-use super::terms::Prepared;
 use super::{Base, Origin, Sink};
-use crate::DType;
-use crate::adapter::matrix::{Matrix, Recent};
-use crate::error::{Error, Result, error};
+use crate::common::error::Result;
 use crate::mlx::Tensor;
-use crate::mlx::kernel::{Block, Rounding, Sums};
+use crate::mlx::kernel::{Block, Terms};
 use crate::plan::step::{Source, Step};
-use crate::storage::{Part, Storage};
+use crate::update::factor::cache::Cache;
+use crate::update::factor::matrix::Matrix;
 
 pub struct Worker<'a> {
     pub step: &'a Step,
     pub backend: Backend,
     pub base: &'a dyn Base,
     pub sink: &'a dyn Sink,
-    pub recent: &'a Recent,
+    pub cache: &'a Cache,
 }
 
 impl Worker<'_> {
-    pub fn perform(&self, work: Work) -> Result<Option<Sums>> {
-        match work {
-            Work::Copy { part, bytes } => {
-                let origin = match &self.step.source {
-                    Source::Base(_) => self.base.origin(&self.step.inputs()[part].name)?,
-                    Source::Saved(tensor) => Origin::File(tensor),
-                };
-                self.sink.copy(&self.step.outputs()[part].name, origin, bytes).map(|()| None)
-            }
-            Work::Prepare(run) => {
-                // A failure is reported in its turn, by the run's first block.
-                self.prepare(&run).ok();
-                Ok(None)
-            }
-            Work::Compute(run, rows) => self.compute(self.prepare(&run)?, rows).map(Some),
-        }
-    }
-
-    fn prepare<'r, 'e>(&self, run: &'r Run<'e>) -> Result<&'r Prepared<'e>> {
-        run.prepared
-            .get_or_init(|| Prepared::new(self, &run.edits, run.rows.clone()))
-            .as_ref()
-            .map_err(Error::clone)
-    }
-
-    /// Each part, with where these rows start in it and where they are in a block.
-    fn spans(&self, parts: Vec<Part>, rows: &Range<usize>) -> Vec<(Part, u64, Range<usize>)> {
-        let mut end = 0;
-        let span = |part: Part| {
-            let row_bytes = part.bytes() / self.step.rows() as u64;
-            let start = end;
-            end += row_bytes as usize * rows.len();
-            (part, row_bytes * rows.start as u64, start..end)
+    /// Passes some bytes of one of the step's parts to the sink as they are.
+    pub fn copy(&self, part: usize, bytes: Range<u64>) -> Result<()> {
+        let origin = match &self.step.source {
+            Source::Base(_) => self.base.origin(&self.step.inputs()[part].name)?,
+            Source::Saved(tensor) => Origin::File(tensor),
         };
-        parts.into_iter().map(span).collect()
+        self.sink.copy(&self.step.outputs()[part].name, origin, bytes)
     }
 
+    /// Reads a block of the step's source.
     pub fn read(&self, rows: Range<usize>) -> Result<Block> {
         let Step { cols, from, .. } = *self.step;
+        let format = from.kernel_format();
         if let Source::Saved(tensor) = &self.step.source {
-            let values =
-                Matrix::with_cols(tensor, cols).row_range(rows.clone()).read(self.recent)?.values;
-            return Ok(Block {
-                rows: rows.len(),
-                cols,
-                storage: from,
-                data: Tensor::from_f32(&values, &[rows.len(), cols])?,
-            });
+            let matrix = Matrix::with_cols(tensor, cols).row_range(rows.clone());
+            let data = Tensor::from_f32(&matrix.read(self.cache)?.values, &[rows.len(), cols])?;
+            return Ok(Block { rows: rows.len(), cols, format, data });
         }
-        Block::read(rows.len(), cols, from, |bytes| {
-            let mut spans = self.spans(self.step.inputs(), &rows).into_iter();
-            spans.try_for_each(|(part, offset, span)| {
-                self.base.origin(&part.name)?.read_at(offset, &mut bytes[span])
-            })
+        let parts = self.step.inputs();
+        Block::read(rows.len(), cols, format, |mut unfilled| {
+            for span in from.spans(self.step.matrix(), rows) {
+                let bytes;
+                (bytes, unfilled) = unfilled.split_at_mut(span.len);
+                self.base.origin(&parts[span.part].name)?.read_at(span.offset, bytes)?;
+            }
+            Ok(())
         })
     }
 
-    fn compute(&self, prepared: &Prepared, rows: Range<usize>) -> Result<Sums> {
-        let block = self.read(rows.clone())?;
-        let terms = prepared.terms(self, &block, rows.start)?;
-        let fused =
-            self.backend.fuse(block, &terms, self.step.to, &prepared.rounding(rows.start))?;
-        if !fused.is_finite {
-            return Err(self.not_finite(rows));
+    /// Writes a block of the result, which is in the step's new storage.
+    pub fn write(&self, rows: Range<usize>, mut unwritten: &[u8]) -> Result<()> {
+        let parts = self.step.outputs();
+        for span in self.step.to.spans(self.step.matrix(), rows) {
+            let bytes;
+            (bytes, unwritten) = unwritten.split_at(span.len);
+            self.sink.write(&parts[span.part].name, span.offset, bytes)?;
         }
-        for (part, offset, span) in self.spans(self.step.outputs(), &rows) {
-            self.sink.write(&part.name, offset, &fused.data.bytes()[span])?;
-        }
-        Ok(fused.sums)
+        Ok(())
     }
 
-    /// Finds out whose fault a value that is not finite is.
-    fn not_finite(&self, rows: Range<usize>) -> Error {
-        let Step { name, to, .. } = self.step;
-        let decoded = self.read(rows).and_then(|block| {
-            self.backend.fuse(
-                block,
-                &Default::default(),
-                Storage::Dense(DType::F32),
-                &Rounding::default(),
-            )
-        });
-        let is_base_sound = |data: Tensor| {
-            data.bytes().chunks_exact(4).map(bytemuck::pod_read_unaligned).all(f32::is_finite)
-        };
-        let error = if !self.step.edits.is_empty()
-            && decoded.is_ok_and(|decoded| !is_base_sound(decoded.data))
-        {
-            error!(NotFinite, "the base's {name} holds NaN or infinity; fetch the model again")
-        } else if to.real() == DType::F16 {
-            error!(
-                NotFinite,
-                "the result for {name} overflows F16, whose largest value is 65504; check the scale, or pass --dtype bf16 or f32"
-            )
-        } else {
-            error!(
-                NotFinite,
-                "the result for {name} is not finite in {to}; check the scale and, for DoRA, that no row of the updated weight is zero"
-            )
-        };
-        error.about(name)
+    /// The sum of the squares of each column of these rows, after each block's `terms` are applied.
+    /// It reads the rows a block at a time, so that the whole weight is never in memory.
+    pub fn column_square_sums(
+        &self,
+        rows: Range<usize>,
+        terms: impl Fn(Range<usize>) -> Result<Terms>,
+    ) -> Result<Vec<f64>> {
+        let mut sums = vec![0.0; self.step.cols];
+        for rows in self.backend.blocks(self.step, rows) {
+            let terms = terms(rows.clone())?;
+            let of_block = self.backend.square_sums(&self.read(rows)?, &terms, true)?;
+            sums.iter_mut().zip(of_block).for_each(|(sum, of_block)| *sum += of_block);
+        }
+        Ok(sums)
+    }
+
+    /// The sum of the squares of each row of the step's source.
+    pub fn row_square_sums(&self) -> Result<Vec<f64>> {
+        let mut sums = Vec::new();
+        for rows in self.backend.blocks(self.step, 0..self.step.rows()) {
+            sums.extend(self.backend.square_sums(&self.read(rows)?, &Terms::default(), false)?);
+        }
+        Ok(sums)
     }
 }

@@ -8,8 +8,8 @@ use cxx::UniquePtr;
 
 use super::tensor::{Memory, dims};
 use super::{Device, Tensor, checked, ffi};
-use crate::DType;
-use crate::error::{Result, ensure};
+use crate::common::dtype::DType;
+use crate::common::error::{Result, ensure};
 
 thread_local! {
     /// Counts this thread's failed evaluations. MLX marks the arrays of a failed graph as done, and
@@ -62,6 +62,10 @@ impl Array {
     ///
     /// After an error, every array that an operation on this thread had returned is refused, since
     /// it may hold part of the failed work. Describe the computation again from tensors.
+    ///
+    /// An operation whose result does not fit in memory is an error. MLX's build for the CPU alone
+    /// does not report that, so the memory is looked for just beforehand. If another thread takes
+    /// the last of it in between, the process crashes inside MLX.
     pub fn eval(&self) -> Result<Tensor> {
         let done = checked(ffi::evaluate(self.raw()?, self.is_on_gpu()));
         let done = done.inspect_err(|_| FAILURES.set(FAILURES.get() + 1))?;

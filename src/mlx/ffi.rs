@@ -39,6 +39,7 @@ mod bridge {
         real: u8,
         bits: u32,
         group: u32,
+        variant: u8,
     }
 
     struct BlockSpec {
@@ -73,19 +74,23 @@ mod bridge {
     }
 
     unsafe extern "C++" {
-        include!("bridge.h");
+        include!("lorafuse/cpp/bridge.h");
 
         type Array;
         type Group;
 
         fn version() -> Result<String>;
         fn has_gpu() -> Result<bool>;
+        fn clear_cache() -> Result<()>;
+        fn set_cache_limit(bytes: usize) -> Result<()>;
 
         fn allocate(shape: &[i32], element: Element) -> Result<UniquePtr<Array>>;
         fn share(a: &Array) -> Result<UniquePtr<Array>>;
+        fn adopt(a: &Array) -> Result<UniquePtr<Array>>;
         fn evaluate(a: &Array, gpu: bool) -> Result<UniquePtr<Array>>;
         fn address(a: &Array) -> Result<*mut u8>;
         fn shape(a: &Array) -> Result<&[i32]>;
+        fn element_of(a: &Array) -> Result<Element>;
 
         fn astype(a: &Array, element: Element, gpu: bool) -> Result<UniquePtr<Array>>;
         fn reshape(a: &Array, shape: &[i32], gpu: bool) -> Result<UniquePtr<Array>>;

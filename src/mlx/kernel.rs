@@ -1,4 +1,6 @@
-//! Our own primitives. The kernels trust every size that they are given, so all are checked here.
+//! Our own kernels. They trust every size that they are given, so all are checked here.
+
+mod format;
 
 use std::sync::LazyLock;
 
@@ -7,15 +9,16 @@ use cxx::UniquePtr;
 pub use super::ffi::InstructionSet;
 use super::tensor::Memory;
 use super::{Buffer, Tensor, checked, ffi};
-use crate::error::{Result, ensure};
-use crate::storage::Storage;
-use crate::{DType, limits};
+use crate::common::dtype::DType;
+use crate::common::error::{Result, ensure};
+use crate::common::limits;
+pub use format::{AFFINE_BITS, AFFINE_GROUP_SIZES, Format};
 
 /// Columns in one panel of a packed factor: `kPanel` in cpp/kernel/kernel.h.
 const PANEL: usize = 64;
 
 impl InstructionSet {
-    /// Those that this processor has, the fastest last.
+    /// The instruction sets that this processor has, with the fastest last.
     pub fn available() -> &'static [Self] {
         static SETS: LazyLock<Vec<InstructionSet>> = LazyLock::new(|| {
             let all = [InstructionSet::Baseline, InstructionSet::Avx2, InstructionSet::Avx512];
@@ -24,8 +27,16 @@ impl InstructionSet {
         &SETS
     }
 
+    /// The fastest of those. The benchmark sets `LORAFUSE_DISABLE_AVX512` to time AVX2 as well.
     pub fn best() -> Self {
-        Self::available().last().copied().unwrap_or(Self::Baseline)
+        static BEST: LazyLock<InstructionSet> = LazyLock::new(|| {
+            let is_disabled =
+                std::env::var_os("LORAFUSE_DISABLE_AVX512").is_some_and(|it| it == "1");
+            let mut sets = InstructionSet::available().iter().copied();
+            sets.rfind(|set| !is_disabled || *set != InstructionSet::Avx512)
+                .unwrap_or(InstructionSet::Baseline)
+        });
+        *BEST
     }
 }
 
@@ -34,8 +45,8 @@ impl InstructionSet {
 pub struct Block {
     pub rows: usize,
     pub cols: usize,
-    pub storage: Storage,
-    /// `[rows, cols]` if dense. Otherwise bytes: each part of the storage in turn.
+    pub format: Format,
+    /// A dense block has the shape `[rows, cols]`. Any other is a vector of bytes.
     pub data: Tensor,
 }
 
@@ -44,16 +55,16 @@ impl Block {
     pub fn read(
         rows: usize,
         cols: usize,
-        storage: Storage,
+        format: Format,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<Self> {
-        let len = bytes(rows, cols, storage)?;
-        let buffer = match storage {
-            Storage::Dense(dtype) => Buffer::new(dtype, &[rows, cols])?,
-            _ => Buffer::new(DType::U8, &[len])?,
+        let len = format.bytes(rows, cols)?;
+        let buffer = match format.dense_dtype() {
+            Some(dtype) => Buffer::new(dtype, &[rows, cols])?,
+            None => Buffer::new(DType::U8, &[len])?,
         };
         buffer.fill(0, len, fill)?;
-        Ok(Self { rows, cols, storage, data: buffer.finish()? })
+        Ok(Self { rows, cols, format, data: buffer.finish()? })
     }
 }
 
@@ -69,12 +80,13 @@ pub struct Terms {
     pub col_gain: Option<Tensor>,
     /// `[rows, cols]`
     pub extra: Option<Tensor>,
-    /// A lone DoRA in one pass: `[rows, 1]` lengths to rescale the rows of `W + left . right` to, and
-    /// the share of that change to make. Only the kernels take it, for a dense block that keeps its type.
+    /// Applies a single DoRA in one pass. The rows of `W + left . right` are rescaled to these
+    /// `[rows, 1]` lengths, and `W` moves the given share of the way to the result. Only the kernels
+    /// take this term, and only for a dense block that keeps its type.
     pub magnitudes: Option<(Tensor, f64)>,
 }
 
-/// With `D` the intended change and `S` the stored one.
+/// Inner products that measure rounding. `D` is the intended change, and `S` the one that was stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Sums {
     /// `<S, D>`
@@ -94,18 +106,19 @@ impl std::ops::AddAssign for Sums {
 }
 
 pub struct Fused {
-    /// The block's bytes in the new storage.
+    /// The block's bytes in the new format.
     pub data: Tensor,
     pub sums: Sums,
     pub is_finite: bool,
 }
 
-/// All that rounding to codes depends on. How rows fall into blocks is no part of it.
+/// What steers the random rounding to codes. A row is rounded alike in whichever block it falls.
 #[derive(Clone, Default)]
 pub struct Rounding {
     pub seed: u64,
     pub first_row: usize,
-    /// For each group, as `I8`, the position whose update its bias is to carry, or -1.
+    /// One `I16` for each quantization group of a row: the position of the value that the group's
+    /// grid should make exact, or -1 for none.
     pub anchors: Option<Tensor>,
 }
 
@@ -131,20 +144,16 @@ pub fn pack(rows: &[&[f32]], cols: usize) -> Result<Tensor> {
     buffer.finish()
 }
 
-/// Applies the terms and rounds once to `to`, in place if the storage stays and `block` is unshared.
+/// Applies the terms and rounds once to `to`. It reuses the block's memory if the format stays the
+/// same and nobody else holds the block.
 pub fn fuse(
     set: InstructionSet,
     block: Block,
     terms: &Terms,
-    to: Storage,
+    to: Format,
     rounding: &Rounding,
 ) -> Result<Fused> {
-    ensure!(
-        matches!(to, Storage::Dense(_) | Storage::Affine { .. }),
-        InvalidArgument,
-        "the kernels cannot write {to}"
-    );
-    let len = bytes(block.rows, block.cols, to)?;
+    let len = to.bytes(block.rows, block.cols)?;
     let (spec, operands) = describe(set, &block, terms, to, rounding)?;
     let mut sums = ffi::Sums::default();
     let raw = checked(ffi::fuse(block.data.into_raw()?, &spec, &operands, len, &mut sums))?;
@@ -163,7 +172,7 @@ pub fn square_sums(
     by_column: bool,
 ) -> Result<Vec<f64>> {
     // Nothing is encoded, so any block that can be decoded will do.
-    let to = Storage::Dense(block.storage.real());
+    let to = Format::Dense(block.format.real());
     let (spec, operands) = describe(set, block, terms, to, &Rounding::default())?;
     let len = if by_column { block.cols } else { block.rows } * 8;
     ensure!(
@@ -176,34 +185,19 @@ pub fn square_sums(
     Ok(Memory::of(raw, len)?.bytes().chunks_exact(8).map(bytemuck::pod_read_unaligned).collect())
 }
 
-fn bytes(rows: usize, cols: usize, storage: Storage) -> Result<usize> {
-    storage.check(cols)?;
-    ensure!(
-        (1..=limits::ROW_LENGTH).contains(&cols),
-        InvalidArgument,
-        "a block cannot have {cols} columns"
-    );
-    let len = rows.saturating_mul(storage.row_bytes(cols));
-    ensure!(
-        (1..=limits::AXIS_LENGTH).contains(&len),
-        InvalidArgument,
-        "a block cannot have {rows} rows"
-    );
-    Ok(len)
-}
-
+/// Checks every size, and puts the arguments in the form that C++ takes.
 fn describe(
     set: InstructionSet,
     block: &Block,
     terms: &Terms,
-    to: Storage,
+    to: Format,
     rounding: &Rounding,
 ) -> Result<(ffi::BlockSpec, ffi::Operands)> {
-    let Block { rows, cols, storage, ref data } = *block;
+    let Block { rows, cols, format, ref data } = *block;
     ensure!(
-        data.bytes().len() == bytes(rows, cols, storage)?,
+        data.bytes().len() == format.bytes(rows, cols)?,
         InvalidArgument,
-        "{data:?} is not {rows} rows of {cols} {storage} values"
+        "{data:?} is not {rows} rows of {cols} {format:?} values"
     );
     let operand = |tensor: Option<&Tensor>, shape: &[usize]| {
         let Some(tensor) = tensor else { return Ok(UniquePtr::null()) };
@@ -216,21 +210,23 @@ fn describe(
     };
     let (left, right) = terms.product.as_ref().map(|(left, right)| (left, right)).unzip();
     let rank = left.and_then(|left| left.shape().get(1).copied()).unwrap_or(0);
-    let group = to.quantization().map_or(1, |(.., group)| group);
-    let keeps_groups = !to.is_quantized()
-        || storage.quantization().is_none_or(|(mode, _, size)| (mode, size) == ("affine", group));
-    ensure!(keeps_groups, InvalidArgument, "the kernels cannot turn {storage} into {to}");
+    ensure!(
+        to.can_be_made_from(format),
+        InvalidArgument,
+        "the kernels cannot turn {format:?} into {to:?}"
+    );
+    let group = to.group_size();
     let anchors_fit = rounding.anchors.as_ref().is_none_or(|anchors| {
-        let is_in_group = |anchor: &u8| i32::from(*anchor as i8) < group as i32;
-        anchors.dtype() == DType::I8
+        let is_in_group = |anchor: &[u8; 2]| i32::from(i16::from_le_bytes(*anchor)) < group as i32;
+        anchors.dtype() == DType::I16
             && anchors.shape() == [cols / group]
-            && anchors.bytes().iter().all(is_in_group)
+            && anchors.bytes().as_chunks().0.iter().all(is_in_group)
     });
     ensure!(anchors_fit, InvalidArgument, "a kernel was given anchors that do not fit its groups");
     let (magnitudes, strength) =
         terms.magnitudes.as_ref().map(|(lengths, strength)| (lengths, *strength)).unzip();
-    let is_plain = storage == to
-        && !to.is_quantized()
+    let is_plain = format == to
+        && to.dense_dtype().is_some()
         && [&terms.row_gain, &terms.col_gain, &terms.extra].iter().all(|term| term.is_none());
     ensure!(
         magnitudes.is_none() || is_plain,
@@ -246,7 +242,7 @@ fn describe(
         col_gain: operand(terms.col_gain.as_ref(), &[1, cols])?,
         extra: operand(terms.extra.as_ref(), &[rows, cols])?,
     };
-    let (from, to) = (format(storage), format(to));
+    let (from, to) = (format.to_ffi(), to.to_ffi());
     let first_row = rounding.first_row as u64;
     Ok((
         ffi::BlockSpec {
@@ -262,23 +258,6 @@ fn describe(
         },
         operands,
     ))
-}
-
-fn format(storage: Storage) -> ffi::Format {
-    let coding = match storage {
-        Storage::Dense(_) => 0,
-        Storage::Affine { .. } => 1,
-        Storage::Mxfp4 => 2,
-        Storage::Mxfp8 => 3,
-        Storage::Nvfp4 => 4,
-    };
-    let real = match storage.real() {
-        DType::F32 => 0,
-        DType::F16 => 1,
-        _ => 2,
-    };
-    let (_, bits, group) = storage.quantization().unwrap_or_default();
-    ffi::Format { coding, real, bits: bits as u32, group: group as u32 }
 }
 
 #[cfg(test)]

@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use super::tensor::{Memory, dims, element};
 use super::{Tensor, checked, ffi};
-use crate::DType;
-use crate::error::{Error, Result, ensure, error};
+use crate::common::dtype::DType;
+use crate::common::error::{Error, Result, ensure, error};
 
 type Call = Box<dyn FnOnce(&ffi::Group) + Send>;
 

@@ -6,8 +6,8 @@ use cxx::{Exception, UniquePtr};
 
 use super::tensor::{dims, element};
 use super::{Array, Tensor, ffi};
-use crate::DType;
-use crate::error::{Result, ensure};
+use crate::common::dtype::DType;
+use crate::common::error::{Result, ensure};
 
 type Raw = Result<UniquePtr<ffi::Array>, Exception>;
 

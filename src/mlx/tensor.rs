@@ -9,27 +9,35 @@ use cxx::UniquePtr;
 
 use super::ffi::{self, Element};
 use super::{Array, checked};
-use crate::error::{Result, ensure, error};
-use crate::{DType, limits};
+use crate::common::dtype::DType;
+use crate::common::error::{Result, ensure, error};
+use crate::common::limits;
+
+pub(super) const ELEMENTS: [(DType, Element); 14] = [
+    (DType::Bool, Element::Bool),
+    (DType::U8, Element::U8),
+    (DType::U16, Element::U16),
+    (DType::U32, Element::U32),
+    (DType::U64, Element::U64),
+    (DType::I8, Element::I8),
+    (DType::I16, Element::I16),
+    (DType::I32, Element::I32),
+    (DType::I64, Element::I64),
+    (DType::F16, Element::F16),
+    (DType::BF16, Element::BF16),
+    (DType::F32, Element::F32),
+    (DType::F64, Element::F64),
+    (DType::C64, Element::C64),
+];
 
 pub(super) fn element(dtype: DType) -> Result<Element> {
-    Ok(match dtype {
-        DType::Bool => Element::Bool,
-        DType::U8 => Element::U8,
-        DType::U16 => Element::U16,
-        DType::U32 => Element::U32,
-        DType::U64 => Element::U64,
-        DType::I8 => Element::I8,
-        DType::I16 => Element::I16,
-        DType::I32 => Element::I32,
-        DType::I64 => Element::I64,
-        DType::F16 => Element::F16,
-        DType::BF16 => Element::BF16,
-        DType::F32 => Element::F32,
-        DType::F64 => Element::F64,
-        DType::C64 => Element::C64,
-        _ => return Err(error!(Unsupported, "MLX has no {dtype} type; use the tensor's bytes")),
-    })
+    let found = ELEMENTS.into_iter().find_map(|(own, element)| (own == dtype).then_some(element));
+    found.ok_or_else(|| error!(Unsupported, "MLX has no {dtype} type; use the tensor's bytes"))
+}
+
+pub(super) fn dtype_of(element: Element) -> Result<DType> {
+    let found = ELEMENTS.into_iter().find_map(|(dtype, own)| (own == element).then_some(dtype));
+    found.ok_or_else(|| error!(Unsupported, "the array has an element type that lorafuse lacks"))
 }
 
 /// The shape as MLX takes it. MLX itself would let a negative axis or an overflow through.
@@ -213,6 +221,10 @@ impl Tensor {
     pub fn to_array(&self) -> Result<Array> {
         element(self.dtype())?;
         Array::leaf(self.share()?, self.dtype())
+    }
+
+    pub(super) fn memory(&self) -> &Memory {
+        &self.0.memory
     }
 
     pub(super) fn share(&self) -> Result<UniquePtr<ffi::Array>> {

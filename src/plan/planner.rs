@@ -1,110 +1,155 @@
 //! The order of planning: layout, names, tying, guards, config, and the stage filter last.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use super::guard::{self, Guard};
-use super::layout::Verdict;
-use super::place::{Placements, Placing};
-use super::quantization::{self, is_packed, weight_of};
-use super::resolve::Resolver;
+use super::Plan;
+use super::config::editor::Editor;
+use super::config::{Effects, class, trained};
+use super::coverage;
+use super::gguf::{self, Original};
+use super::growth;
+use super::options::Options;
+use super::place::layout::{Conv1dPolicy, LayoutGuard};
+use super::place::resolve::Index;
+use super::place::{Placements, Placing, rename};
+use super::provenance;
+use super::report::{Action, Report, TensorReport};
+use super::side::Side;
 use super::sizes::Sizes;
 use super::stack::Stack;
 use super::stage::Filter;
+use super::step::guard::{self, Guard};
 use super::step::{Edit, Source, Step};
-use super::tying::{self, Ends, Outcome};
-use super::{Action, Fusion, Plan, Report, TensorReport};
-use crate::adapter::Member;
-use crate::adapter::update::Update;
-use crate::checkpoint::config::{Config, for_each_level};
-use crate::error::{Problems, Result, printable};
-use crate::storage::Storage;
-use crate::{Catalog, DType, names};
+use super::tying::Ties;
+use super::tying::settle::Outcome;
+use crate::adapter::info::AdapterInfo;
+use crate::adapter::{Member, trained_weights};
+use crate::catalog::config::Config;
+use crate::catalog::{Catalog, Entry};
+use crate::codec::{self, Storage, is_quantized, weight_of};
+use crate::common::dtype::DType;
+use crate::common::error::{Problems, Result, printable};
+use crate::common::names;
+use crate::family::experts;
 
-pub fn plan(fusion: &Fusion, catalog: &Catalog) -> Result<Plan> {
-    let scaled = |(adapter, scale): &(crate::Adapter, f64)| -> Vec<_> {
-        adapter
-            .members
-            .iter()
-            .map(|member| Member { weight: member.weight * scale, ..member.clone() })
-            .collect()
-    };
-    let members: Vec<_> = fusion.adapters.iter().flat_map(scaled).collect();
-    let request = fusion.request;
+/// Plans the fusion of these saved adapters. `adapters` describes them as the caller gave them.
+pub fn plan(
+    options: &Options,
+    members: Vec<Member>,
+    adapters: Vec<AdapterInfo>,
+    catalog: &Catalog,
+) -> Result<Plan> {
+    options.check()?;
+    rename::check(&options.renames, &members)?;
+    let request = options.request;
     if !members.is_empty() || request.dequantize || request.dtype.is_some() {
-        quantization::check_is_native(catalog)?;
+        codec::check_is_supported(catalog)?;
     }
     request.check(catalog)?;
-    let mut filter = fusion.stage.as_ref().map(|stage| stage.filter(catalog)).transpose()?;
+    if request.max_growth.is_some() && options.stage.is_some() {
+        growth::check_sees_whole_model(catalog)?;
+    }
+    let mut filter = options.stage.as_ref().map(|stage| stage.filter(catalog)).transpose()?;
+
+    // Adapters name a GGUF model's tensors as they were before it was converted.
+    let is_needed = !members.is_empty() || request.dtype.is_some();
+    let original = is_needed.then(|| Original::of(catalog)).transpose()?.flatten();
+    let named = original.as_ref().map_or(catalog, |original| &original.catalog);
+    gguf::adapters::check(&members, catalog, named)?;
 
     let mut problems = Problems::default();
-    let (ends, stack) = (Ends::of(catalog), Stack::of(catalog).ok());
-    let resolver = Resolver::new(catalog, ends.iter().flat_map(Ends::aliases));
+    let (index, stack) = (Index::new(named), Stack::of(named).ok());
+    let ties = Ties::indexed(&index);
+    let index = index.with_aliases(ties.aliases(named));
     let unseen = unseen_layers(catalog, filter.as_ref());
-    let is_elsewhere = |path: &str| {
-        let key = resolver.respell(path).ok().flatten().unwrap_or_else(|| path.into());
+    let is_elsewhere = |key: &str| {
         if !catalog.is_whole {
-            return filter.as_ref().is_some_and(|filter| filter.is_elsewhere(&key));
+            return filter.as_ref().is_some_and(|filter| filter.is_elsewhere(key));
         }
         // Experts are found by their shapes, which an absent shard does not give.
-        let is_expert = key.contains("experts") || key.contains("switch_mlp");
-        is_expert && layer_of(&key).is_some_and(|layer| unseen.contains(&layer))
+        experts::is_in_experts(key) && layer_of(key).is_some_and(|layer| unseen.contains(&layer))
     };
-    let verdict = Verdict::of(catalog);
-    let (layout, layout_evidence) = (verdict.layout(), verdict.evidence().map(String::from));
+    let layout_guard = LayoutGuard::of(catalog);
+    let (layout, layout_evidence) =
+        (layout_guard.layout(), layout_guard.evidence().map(String::from));
     let mut placing = Placing {
-        catalog,
-        resolver: &resolver,
-        verdict,
-        policy: fusion.conv1d,
+        index: &index,
+        renames: &options.renames,
+        layout_guard: if original.is_some() { LayoutGuard::of(named) } else { layout_guard },
+        // The converter has already turned any Conv1D weight into a linear layer's.
+        policy: if original.is_some() { Conv1dPolicy::Transpose } else { options.conv1d },
         stack: stack.as_ref(),
         is_elsewhere: &is_elsewhere,
+        has_towers_apart: original.is_some(),
         warnings: BTreeSet::new(),
     };
     let mut placements = placing.place(&members, &mut problems);
-    let placing_warnings = placing.warnings;
+    let mut placing_warnings = placing.warnings;
+    placing_warnings.extend(coverage::warnings(named, stack.as_ref(), &members, &placements));
 
-    let tying = match &ends {
-        Some(ends) => ends.settle(catalog, &members, &mut placements),
-        None => {
-            tying::check_unknown_ends(catalog, &members, &placements).map(|()| Outcome::default())
-        }
-    };
-    let tying = problems.keep(tying).unwrap_or_default();
-    // If tying failed, that is the only problem with a head that is not stored.
-    for alias in
-        ends.iter().flat_map(Ends::aliases).filter(|alias| !catalog.has(alias) && !tying.is_untied)
-    {
-        placements.remove(alias);
+    gguf::adapters::restore_order(&members, named, &mut placements, &mut problems);
+
+    let mut tying =
+        problems.keep(ties.settle(named, &members, &mut placements)).unwrap_or_default();
+    let is_tied = |key: &str| tying.copies.contains_key(key);
+    let trained = problems.keep(trained::read(&members)).unwrap_or_default();
+    let class = class::choose(named, &members, &trained, &placements, is_tied);
+    let (new_class, embeddings) = (class.class.as_deref(), ties.embeddings.as_ref());
+    let sizes = Sizes::of(named, new_class, embeddings, &placements, &tying.copies);
+    let mut sizes = problems.keep(sizes).unwrap_or_default();
+    if let Some(original) = &original {
+        placements = original.convert(placements, &members, sizes.vocabulary, &mut problems);
+        tying = problems.keep(original.convert_tying(tying)).unwrap_or_default();
+        sizes.resizable = gguf::resizable();
     }
-    let sizes = problems
-        .keep(Sizes::of(catalog, ends.as_ref(), &placements, &tying.copies))
-        .unwrap_or_default();
     if let Some(filter) = filter.as_mut().filter(|_| tying.is_untied && catalog.is_whole) {
         filter.tied_embedding = None;
     }
     let owns = |key: &str| filter.as_ref().is_none_or(|filter| filter.owns(key));
+
+    if let Some(allowed) = &options.allowed {
+        allowed.check(placements.keys().map(|key| &**key), &mut problems);
+    }
 
     let mut guard = Guard {
         catalog,
         members: &members,
         request,
         usual_dtype: usual_dtype(catalog),
+        resizable: &sizes.resizable,
         warnings: Vec::new(),
     };
     let mut steps = make_steps(&mut guard, &placements, &tying, &owns, &mut problems);
-    let config = problems.keep(make_config(fusion, catalog, &steps, &tying, &sizes));
-    problems.finish()?;
+    let growth_warning = request.max_growth.and_then(|it| growth::widen(&mut steps, it, catalog));
+    let mut side = Side::default();
+    let (config, config_warnings) = if let Some(metadata) = catalog.config.metadata() {
+        let edited = gguf::metadata::edit(metadata, named, &members, options, &steps, &sizes);
+        let gguf::editor::Editor { metadata, changes, warnings } =
+            problems.keep(edited).unwrap_or_default();
+        (Some((Config::of_metadata(metadata), changes)), warnings)
+    } else {
+        let files = Side::of_model(&members, options.tokenizer.as_deref(), catalog);
+        side = problems.keep(files).unwrap_or_default();
+        let effects = Effects { trained: &trained, class: &class, sizes: &sizes };
+        let mut editor = problems.keep(effects.apply(catalog, &mut side)).unwrap_or_default();
+        let warnings = std::mem::take(&mut editor.warnings);
+        (problems.keep(make_config(options, catalog, &steps, &tying, &sizes, editor)), warnings)
+    };
+    problems.finish().map_err(|error| trained_weights::name_files(&members, error))?;
     let (config, config_changes) = config.unwrap_or_default();
     steps.retain(|step| owns(&step.name));
 
-    let adapters: Vec<_> =
-        fusion.adapters.iter().map(|(adapter, scale)| adapter.info().with_scale(*scale)).collect();
     let mut warnings: Vec<_> =
-        adapters.iter().flat_map(|adapter| adapter.warnings().to_vec()).collect();
+        adapters.iter().flat_map(|adapter| adapter.warnings.marked().to_vec()).collect();
     let own_warnings = placing_warnings.iter().chain(&tying.warnings).chain(&guard.warnings);
     warnings.extend(own_warnings.map(|warning| printable(warning)));
+    warnings.extend(provenance::warnings(&members, catalog, options)?);
+    warnings
+        .extend(side.files.warnings.iter().cloned().chain(config_warnings).chain(growth_warning));
     if let Config::Unusable(error) = &catalog.config {
-        warnings.push(format!("{error}. The config was not needed, and is left as it is"));
+        warnings
+            .push(format!("{}. The config was not needed, and is left as it is", error.marked()));
     }
     let report = Report {
         adapters,
@@ -114,21 +159,34 @@ pub fn plan(fusion: &Fusion, catalog: &Catalog) -> Result<Plan> {
         is_untied: tying.is_untied,
         config_changes,
         bytes: steps.iter().map(Step::output_bytes).sum(),
-        warnings,
-        left_out: Vec::new(),
-        from_adapter: Vec::new(),
+        warnings: warnings.into(),
+        left_out: side.files.left_out.iter().cloned().collect(),
+        from_adapter: side.files.from_adapter.keys().cloned().collect(),
     };
     tracing::debug!(steps = steps.len(), changed = report.tensors.len(), %layout, "planned");
-    let twins = tying.twins.filter(|ends| ends.iter().any(|end| owns(end)));
+    let equal = tying.equal.into_iter().filter(|pair| pair.iter().any(|key| owns(key))).collect();
     Ok(Plan {
-        fusion: fusion.clone(),
+        options: options.clone(),
         members,
         base: catalog.clone(),
         steps,
         config,
+        side: Arc::new(side),
         report,
-        twins,
+        equal,
     })
+}
+
+/// The side files that a plan gives with this base. It may have been made for another copy of the
+/// base, or for a map in memory.
+pub fn side_for(planned: &Plan, catalog: &Catalog) -> Result<Arc<Side>> {
+    let side = if planned.base.folder == catalog.folder {
+        planned.side.clone()
+    } else {
+        let base = Catalog { folder: catalog.folder.clone(), ..planned.base.clone() };
+        plan(&planned.options, planned.members.clone(), Vec::new(), &base)?.side
+    };
+    side.check().map(|()| side)
 }
 
 fn layer_of(key: &str) -> Option<(&str, usize)> {
@@ -139,7 +197,8 @@ fn layer_of(key: &str) -> Option<(&str, usize)> {
 /// result has nothing of the layer, or fails for lack of that tensor.
 fn unseen_layers<'a>(catalog: &'a Catalog, filter: Option<&Filter>) -> BTreeSet<(&'a str, usize)> {
     let owns = |key| filter.is_none_or(|filter| filter.owns(key));
-    let absent: Vec<_> = catalog.names().filter(|key| catalog.is_absent(key)).collect();
+    let absent = catalog.entries.iter().filter(|(_, entry)| matches!(entry, Entry::Absent(_)));
+    let absent: Vec<_> = absent.map(|(key, _)| &**key).collect();
     let mut layers: BTreeSet<_> = absent.iter().copied().filter_map(layer_of).collect();
     for layer in catalog.names().filter(|key| !absent.is_empty() && owns(*key)).filter_map(layer_of)
     {
@@ -160,18 +219,20 @@ fn make_steps(
     let (catalog, request) = (guard.catalog, guard.request);
     let keys: BTreeSet<_> = catalog
         .names()
-        .chain(placements.keys().chain(tying.copies.keys()).map(String::as_str))
+        .chain(placements.keys().map(|key| &**key))
+        .chain(tying.copies.keys().map(String::as_str))
         .collect();
     let mut steps = Vec::with_capacity(keys.len());
     for key in keys {
         let weight = weight_of(catalog, key);
         let origin = tying.copies.get(key).map_or(key, String::as_str);
-        let is_computed = placements.contains_key(&weight)
+        // A quantized weight that is one tensor keeps its format in its step, even if it is copied.
+        let is_whole_weight = || weight == key && codec::companions(catalog, key).is_empty();
+        let is_computed = placements.contains_key(&*weight)
             || origin != key
-            || (request.dequantize && is_packed(catalog, &weight));
-        let beside = |leaf| catalog.is_absent(&names::join(names::parent(origin), leaf));
+            || (is_quantized(catalog, &weight) && (request.dequantize || is_whole_weight()));
         let is_absent = catalog.is_absent(origin)
-            || (is_packed(catalog, origin) && (beside("scales") || beside("biases")));
+            || codec::companions(catalog, origin).iter().any(|name| catalog.is_absent(name));
         if (is_computed && weight != key) || (is_absent && !owns(key)) {
             continue;
         }
@@ -182,12 +243,16 @@ fn make_steps(
                 // A 16-bit model keeps vectors such as a router's bias in F32 because it needs to.
                 let is_pinned =
                     dtype == DType::F32 && guard.usual_dtype != dtype && shape.len() < 2;
-                let from = Storage::Dense(dtype);
+                let from = Storage::dense(dtype);
                 Ok(guard::carry(
-                    key,
+                    catalog.shared(key),
                     dtype,
                     shape,
-                    if is_pinned { from } else { request.storage(from, false)? },
+                    if is_pinned {
+                        from
+                    } else {
+                        request.for_tensor(catalog, key).storage(from, false)?
+                    },
                 ))
             })
         };
@@ -200,33 +265,30 @@ fn make_steps(
 }
 
 fn make_config(
-    fusion: &Fusion,
+    options: &Options,
     catalog: &Catalog,
     steps: &[Step],
     tying: &Outcome,
     sizes: &Sizes,
+    editor: Editor,
 ) -> Result<(Config, Vec<String>)> {
-    let request = fusion.request;
+    let request = options.request;
     let is_needed = tying.is_untied
         || sizes.are_changed()
         || request.dequantize
         || request.bits.is_some()
+        || request.max_growth.is_some()
         || request.dtype.is_some();
-    let Some(fields) = (if is_needed { catalog.config.fields()? } else { None }) else {
-        return Ok((catalog.config.clone(), Vec::new()));
-    };
-    let (mut fields, mut changes) = (fields.clone(), Vec::new());
-    if tying.is_untied {
-        // Loaders differ in which level they read, and in what they assume if it is silent.
-        for_each_level(&mut fields, "", &mut |level, fields| {
-            if fields.insert(tying::FLAG.into(), false.into()) != Some(false.into()) {
-                changes.push(format!("{} = false", names::join(level, tying::FLAG)));
-            }
-        });
+    let Editor { mut fields, mut changes, .. } = editor;
+    match catalog.config.fields() {
+        Ok(Some(_)) => {}
+        Err(error) if is_needed => return Err(error),
+        Ok(None) | Err(_) => return Ok((catalog.config.clone(), changes)),
     }
-    sizes.record(&mut fields, &mut changes);
+    tying.record(&mut fields, &mut changes);
     request.record(steps, &mut fields, &mut changes);
-    Ok((if changes.is_empty() { catalog.config.clone() } else { Config::of(fields) }, changes))
+    let is_as_in_base = catalog.config.fields()? == Some(&fields);
+    Ok((if is_as_in_base { catalog.config.clone() } else { Config::of(fields) }, changes))
 }
 
 /// The float type of most of the base's tensors.
@@ -241,7 +303,7 @@ fn usual_dtype(catalog: &Catalog) -> DType {
 }
 
 fn describe(step: &Step, catalog: &Catalog) -> Option<TensorReport> {
-    let is_replacement = |edit: &Edit| matches!(edit.update, Update::Replace(_));
+    let is_replacement = |edit: &Edit| edit.update.replaces_weight();
     let action = match step.source {
         _ if !catalog.has(&step.name) => Action::Added,
         Source::Saved(_) => Action::Replaced,
@@ -254,7 +316,7 @@ fn describe(step: &Step, catalog: &Catalog) -> Option<TensorReport> {
         action,
         shape: step.shape.clone(),
         dtype: step.to.real(),
-        bits: step.to.quantization().map(|(_, bits, _)| bits),
+        bits: step.to.quantization().map(|format| format.bits()),
         retained: None,
         rounding_error: None,
     })

@@ -1,12 +1,19 @@
 //! What a fusion will do, and afterwards what it did.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use super::Layout;
-use crate::{AdapterInfo, DType};
+use serde::Serialize;
+
+use super::place::layout::Layout;
+use crate::adapter::info::AdapterInfo;
+use crate::common::dtype::DType;
+use crate::common::message::Warnings;
+use crate::common::part::Shape;
 
 /// What happens to a tensor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Action {
     /// The base's tensor gets an update.
@@ -18,11 +25,13 @@ pub enum Action {
 }
 
 /// One weight that the adapters change.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct TensorReport {
-    pub(crate) name: String,
+    #[serde(serialize_with = "str::serialize")]
+    pub(crate) name: Arc<str>,
     pub(crate) action: Action,
-    pub(crate) shape: Vec<usize>,
+    #[serde(serialize_with = "<[usize]>::serialize")]
+    pub(crate) shape: Shape,
     pub(crate) dtype: DType,
     pub(crate) bits: Option<usize>,
     pub(crate) retained: Option<f64>,
@@ -40,17 +49,17 @@ impl TensorReport {
         self.action
     }
 
-    /// The shape of its values, which for a quantised weight is not that of its packed codes.
+    /// The shape of its values, which for a quantized weight is not that of its packed codes.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Its type in the result, or that of its scales if it is quantised.
+    /// Its type in the result, or that of its scales if it is quantized.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
-    /// The width of its codes in the result, if it is quantised.
+    /// The width of its codes in the result, if it is quantized.
     pub fn bits(&self) -> Option<usize> {
         self.bits
     }
@@ -77,7 +86,7 @@ pub struct Report {
     pub(crate) is_untied: bool,
     pub(crate) config_changes: Vec<String>,
     pub(crate) bytes: u64,
-    pub(crate) warnings: Vec<String>,
+    pub(crate) warnings: Warnings,
     pub(crate) left_out: Vec<PathBuf>,
     pub(crate) from_adapter: Vec<PathBuf>,
 }
@@ -136,15 +145,16 @@ impl Report {
 
     /// What the user should know, including the adapters' own warnings.
     pub fn warnings(&self) -> &[String] {
-        &self.warnings
+        self.warnings.in_rust()
     }
 
     /// Files and folders of the base that an export did not copy, such as other copies of its weights.
+    /// A plan's report has only those that an adapter's files make stale.
     pub fn files_left_out(&self) -> &[PathBuf] {
         &self.left_out
     }
 
-    /// Tokenizer and chat template files that an export took from an adapter and not from the base.
+    /// The side files that come from an adapter and not from the base, such as its tokenizer.
     pub fn files_from_adapter(&self) -> &[PathBuf] {
         &self.from_adapter
     }

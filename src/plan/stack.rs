@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use crate::error::{Result, bail};
-use crate::{Catalog, names};
-
-const CONTAINERS: [&str; 5] = ["layers", "layer", "h", "blocks", "block"];
+use crate::catalog::Catalog;
+use crate::common::error::{Result, bail};
+use crate::common::names;
+use crate::family::{gguf, layers, roles};
 
 pub struct Stack {
     /// What comes before a layer's number.
@@ -15,13 +15,6 @@ pub struct Stack {
     pub stored: usize,
 }
 
-impl Catalog {
-    /// How many layers the text model has. It is an error if there is no single stack of them.
-    pub fn layer_count(&self) -> Result<usize> {
-        Stack::of(self).map(|stack| stack.count)
-    }
-}
-
 impl Stack {
     pub fn of(catalog: &Catalog) -> Result<Self> {
         let mut stacks = BTreeMap::new();
@@ -29,27 +22,27 @@ impl Stack {
             let count = stacks.entry(prefix).or_insert(0);
             *count = layer.saturating_add(1).max(*count);
         }
-        let stated = catalog.config.layer_count();
+        let stated = catalog.config.layer_count().or_else(|| gguf::layer_count(&catalog.config));
         // Each test narrows the choice, unless it would leave nothing.
         let mut narrow = |test: &dyn Fn(&str, usize) -> bool| {
             if stacks.iter().any(|(prefix, count)| test(prefix, *count)) {
                 stacks.retain(|prefix, count| test(prefix, *count));
             }
         };
-        narrow(&|prefix, _| !names::is_in_tower(prefix) && !prefix.contains("mtp"));
-        narrow(&|prefix, _| CONTAINERS.contains(&names::leaf(prefix)));
-        let has_two_halves = ["encoder", "decoder"].iter().all(|half| {
+        narrow(&|prefix, _| !roles::is_in_tower(prefix) && !roles::is_extra_predictor(prefix));
+        narrow(&|prefix, _| layers::is_list(prefix));
+        let has_two_halves = layers::HALVES.iter().all(|half| {
             catalog.names().any(|key| {
                 key.contains(half)
                     && names::split_at_layer(key).is_some()
-                    && !names::is_in_tower(key)
+                    && !roles::is_in_tower(key)
             })
         });
         narrow(&|_, count| !has_two_halves && Some(count) == stated);
 
         let remedy = "choose each stage's tensors by name, with Stage::matching";
         match Vec::from_iter(stacks)[..] {
-            // Layers past the stated count, which predict further tokens, are extras of the last.
+            // Layers past the stated count predict further tokens, and go to the last stage.
             [(prefix, count)] => {
                 Ok(Self { prefix: prefix.into(), count: stated.unwrap_or(count), stored: count })
             }
@@ -63,6 +56,12 @@ impl Stack {
                 )
             }
         }
+    }
+
+    /// The number of layers, if a key would be in this stack but past its end.
+    pub fn count_if_past(&self, key: &str) -> Option<usize> {
+        let (prefix, layer, _) = names::split_at_layer(key)?;
+        (prefix == self.prefix && layer >= self.count).then_some(self.count)
     }
 
     /// The layer that a key of the base is in.

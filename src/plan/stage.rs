@@ -5,11 +5,16 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::quantization::weight_of;
 use super::stack::Stack;
-use super::tying::Ends;
-use crate::error::{Result, ensure};
-use crate::{Catalog, Checkpoint, names};
+use super::tying::Ties;
+use crate::catalog::Catalog;
+use crate::codec::weight_of;
+use crate::common::error::{Result, ensure};
+use crate::common::names;
+use crate::container::Checkpoint;
+use crate::family::gguf::is_used_by_every_layer;
+use crate::family::layers::is_used_before_layers;
+use crate::family::roles;
 
 /// Who gets the tensors that are in no layer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -31,7 +36,7 @@ pub enum Split {
     /// The same number each; the first stages take those left over.
     #[default]
     Even,
-    /// So that the largest stage has as few bytes as it can, counting what the ends own. This needs
+    /// So that the largest stage has as few bytes as it can, counting the tensors outside the layers. This needs
     /// the header of every shard.
     Bytes,
     /// As mlx-lm does: stage 0 has the last layers, the low stages take those left over, and the
@@ -50,12 +55,10 @@ enum Selection {
 pub struct Stage(Selection);
 
 impl Stage {
-    /// These layers of the text model.
     pub fn layers(range: Range<usize>) -> Self {
         Self(Selection::Layers(range, Ownership::Ends))
     }
 
-    /// Stage `index` of `count`, from 0.
     pub fn split(catalog: &Catalog, index: usize, count: usize, split: Split) -> Result<Self> {
         let stack = Stack::of(catalog)?;
         let layers = stack.count;
@@ -72,7 +75,8 @@ impl Stage {
         ensure!(
             !catalog.is_whole || stack.stored >= layers,
             InvalidCheckpoint,
-            "config.json gives {layers} layers, and the checkpoint has {}; use the whole model, with its own config",
+            "{} gives {layers} layers, and the checkpoint has {}; use the whole model, with its own config",
+            catalog.config.name(),
             stack.stored
         );
         let even = |index: usize| index * (layers / count) + index.min(layers % count);
@@ -87,14 +91,10 @@ impl Stage {
         })
     }
 
-    /// The tensors whose keys pass a test, for a model such as T5 that has no single stack. Scales
-    /// and biases of a quantised weight go with the weight.
     pub fn matching(test: impl Fn(&str) -> bool + Send + Sync + 'static) -> Self {
         Self(Selection::Names(Arc::new(test)))
     }
 
-    /// Sets who gets the tensors outside the layers. It means nothing after [`Stage::matching`].
-    #[must_use]
     pub fn ownership(mut self, ownership: Ownership) -> Self {
         if let Selection::Layers(_, own) = &mut self.0 {
             *own = ownership;
@@ -102,13 +102,10 @@ impl Stage {
         self
     }
 
-    /// The stage's layers, unless it was chosen by name.
     pub fn layer_range(&self) -> Option<Range<usize>> {
         if let Selection::Layers(range, _) = &self.0 { Some(range.clone()) } else { None }
     }
 
-    /// The sorted names of the weight files that the stage reads. For a sharded checkpoint this
-    /// needs only the index and the config, so it can be asked before any shard is fetched.
     pub fn shards(&self, checkpoint: &Checkpoint) -> Result<Vec<String>> {
         let catalog = checkpoint.catalog();
         let filter = self.filter(catalog)?;
@@ -130,9 +127,10 @@ impl Stage {
             );
             Ok(stack)
         });
-        let tied_embedding = Ends::of(catalog)
-            .filter(|ends| catalog.is_tied() && !catalog.has(&ends.head))
-            .map(|ends| ends.embedding);
+        let ties = Ties::of(catalog);
+        let is_tied = ties.is_head_tied();
+        let pair = ties.embeddings.filter(|pair| is_tied && !catalog.has(&pair.head));
+        let tied_embedding = pair.map(|pair| pair.embedding);
         Ok(Filter { stage: self, catalog, stack: stack.transpose()?, tied_embedding })
     }
 }
@@ -161,11 +159,11 @@ impl Filter<'_> {
         match (&self.stage.0, &self.stack) {
             (Selection::Layers(range, ownership), Some(stack)) => match stack.layer_of(&key) {
                 Some(layer) => range.contains(&layer),
-                None if *ownership == Ownership::Replicated => true,
+                None if *ownership == Ownership::Replicated || is_used_by_every_layer(&key) => true,
                 None => {
-                    let is_for_last =
-                        !is_for_first(&key) || self.tied_embedding.as_ref() == Some(&key);
-                    (range.start == 0 && is_for_first(&key))
+                    let is_for_last = !is_used_before_layers(&key)
+                        || self.tied_embedding.as_deref() == Some(&*key);
+                    (range.start == 0 && is_used_before_layers(&key))
                         || (range.end == stack.count && is_for_last)
                 }
             },
@@ -177,50 +175,20 @@ impl Filter<'_> {
     /// Whether a path is in the model, as far as its name shows, but not in this stage.
     pub fn is_elsewhere(&self, path: &str) -> bool {
         let is_past_the_end = |(stack, (_, layer, _)): (&Stack, (_, usize, _))| {
-            layer >= stack.count && !names::is_in_tower(path)
+            layer >= stack.count && !roles::is_in_tower(path)
         };
         !self.owns(path)
             && !self.stack.as_ref().zip(names::split_at_layer(path)).is_some_and(is_past_the_end)
     }
 }
 
-/// Whether a tensor outside the layers is used before them.
-fn is_for_first(key: &str) -> bool {
-    let starts = [
-        "emb",
-        "wte",
-        "wpe",
-        "shared",
-        "project_in",
-        "per_layer",
-        "altup_projections",
-        "mlp1",
-        "aligner",
-        "qformer",
-        "query_tokens",
-        "language_projection",
-        "projector",
-        "sam_model",
-        "view_sep",
-    ];
-    let is_input = key
-        .split('.')
-        .any(|part| part.contains("embed") || starts.iter().any(|start| part.starts_with(start)));
-    // LFM2 calls its final norm `embedding_norm`.
-    let is_output = names::is_head(names::parent(key))
-        || ["embedding_norm", "unembed", "mtp"].iter().any(|word| key.contains(word));
-    names::is_in_tower(key)
-        || (is_input
-            && !is_output
-            && names::split_at_layer(key).is_none_or(|(stack, ..)| !stack.ends_with("layers")))
-}
-
-/// The bytes of each layer, with what the ends own counted in the first and the last.
+/// The bytes of each layer, with the other tensors counted in the first layer or the last.
 fn layer_bytes(catalog: &Catalog, stack: &Stack) -> Result<Vec<u64>> {
     ensure!(
         stack.count <= catalog.entries.len(),
         InvalidCheckpoint,
-        "config.json gives {} layers, more than the model has tensors",
+        "{} gives {} layers, more than the model has tensors",
+        catalog.config.name(),
         stack.count
     );
     let last = Stage::layers(stack.count - 1..stack.count);
@@ -232,7 +200,7 @@ fn layer_bytes(catalog: &Catalog, stack: &Stack) -> Result<Vec<u64>> {
         match stack.layer_of(key) {
             Some(layer) => bytes[layer] += size,
             None => {
-                bytes[0] += size * u64::from(is_for_first(key));
+                bytes[0] += size * u64::from(is_used_before_layers(key));
                 bytes[stack.count - 1] += size * u64::from(last.owns(key));
             }
         }

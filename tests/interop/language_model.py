@@ -8,7 +8,7 @@ from typing import Any
 
 import peft
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 PROMPT = "The keeper of the lighthouse"
@@ -17,6 +17,16 @@ TOKEN_COUNT = 12
 MAX_STEPS = 100
 # Low enough that each token of the sentence wins by a margin that rounding cannot close.
 TARGET_LOSS = 0.02
+# Fetched by name, as a mirror of the hub may not list a repository.
+FILES = (
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+)
 
 
 @dataclass(frozen=True)
@@ -64,8 +74,7 @@ def greedy(model: Any, prompt: list[int]) -> list[int]:
 
 def train(recipe: Recipe, cache: Path) -> Trained:
     """Download the base and train its adapter, unless `cache` has it from the same code."""
-    files = ["*.json", "*.txt", "model.safetensors"]
-    base = Path(snapshot_download(recipe.repository, allow_patterns=files, ignore_patterns="*/*"))
+    (base,) = {Path(hf_hub_download(recipe.repository, file)).parent for file in FILES}
     inputs = f"{recipe} {base.name} {peft.__version__}".encode() + Path(__file__).read_bytes()
     name = f"{recipe.repository.split('/')[-1]}-{hashlib.sha256(inputs).hexdigest()[:12]}"
     trained = Trained(base, cache / name)

@@ -40,7 +40,7 @@ fn a_blend_is_the_weighted_sum_before_and_after_saving() {
     assert!((blend.update_norm(Q).unwrap().unwrap() - norm).abs() < 1e-9);
     assert_eq!(blend.update_norm("lm_head").unwrap(), None);
 
-    for (dialect, ranks) in [(Peft, vec![2, 3, 5]), (MlxLm, vec![5])] {
+    for dialect in [Peft, MlxLm] {
         for (options, warnings) in [(SaveOptions::new(), 1), (on(&base), 0)] {
             let report = blend.save(&output, dialect, &options.overwrite(true)).unwrap();
             assert_eq!(
@@ -48,9 +48,35 @@ fn a_blend_is_the_weighted_sum_before_and_after_saving() {
                 (6, 5, warnings)
             );
             let saved = Adapter::open(&output).unwrap();
-            assert_eq!((saved.info().dialect(), &saved.info().ranks()), (Some(dialect), &ranks));
+            assert_eq!((saved.info().dialect(), saved.info().ranks()), (Some(dialect), vec![5]));
             model.assert_fused(&fuse(&base, &output).unwrap(), &expected);
         }
+    }
+}
+
+#[test]
+fn peft_gets_one_rank_and_a_whole_number_alpha() {
+    let (model, output) = (Model::llama(1, DType::F32), Folder::new());
+    let base = model.save();
+    // The factors are not rounded if alpha is whole, or becomes so when it is doubled.
+    for (scale, alpha, is_unrounded) in
+        [(10.0 / 3.0, 10, true), (2.5, 15, true), (-1.0, 3, true), (3f64.sqrt(), 3, false)]
+    {
+        let lora = Lora { scale, ..Lora::on(&model, &["q_proj"], 3, 2) };
+        let narrow = Lora { scale, ..Lora::on(&model, &["v_proj"], 1, 3) };
+        let blend =
+            Adapter::blend(&[(&open(lora.mlx()), 1.0), (&open(narrow.mlx()), 1.0)]).unwrap();
+        blend.save(&output, Peft, &SaveOptions::new().overwrite(true)).unwrap();
+        let config = read_json(output.join("adapter_config.json"));
+        assert_eq!((config["r"].as_u64(), config["lora_alpha"].as_u64()), (Some(3), Some(alpha)));
+        assert_eq!((&config["rank_pattern"], &config["alpha_pattern"]), (&json!({}), &json!({})));
+
+        let (mut expected, fused) = (lora.expected(&model, 1.0), fuse(&base, &output).unwrap());
+        expected.extend(narrow.expected(&model, 1.0));
+        model.assert_fused(&fused, &expected);
+        let norms = [&blend, &Adapter::open(&output).unwrap()]
+            .map(|it| it.update_norm(Q).unwrap().unwrap());
+        assert_eq!((norms[0] / norms[1] - 1.0).abs() < 1e-14, is_unrounded);
     }
 }
 
@@ -75,7 +101,7 @@ fn names_are_translated_only_through_a_base_of_a_known_type() {
     let (mut model, output) = (Model::gpt2(1), Folder::new());
     let adapter = open(Lora::new([("transformer.h.0.attn.c_proj", [HIDDEN, HIDDEN])], 2, 2).peft());
     let save = |options| adapter.save(output.join("out"), MlxLm, &options);
-    refused(save(SaveOptions::new()), ErrorKind::InvalidArgument, &["c_proj", "--model"]);
+    refused(save(SaveOptions::new()), ErrorKind::InvalidArgument, &["c_proj", "SaveOptions::base"]);
     refused(save(on(&Model::llama(1, DType::F32).save())), ErrorKind::Mismatch, &["c_proj"]);
     let known = model.save();
     model.config["model_type"] = "novel".into();

@@ -40,7 +40,7 @@ fn names_that_only_a_base_could_settle() {
     refused(
         save(&[&with_head, &headless], Peft, None),
         Mismatch,
-        &["different classes", "--model"],
+        &["different classes", "SaveOptions::base"],
     );
 
     let mut both = on(Q, SQUARE);
@@ -75,7 +75,11 @@ fn whole_tensors_that_do_not_fit_one_adapter() {
 
     let mut with_copy = on(Q, SQUARE);
     with_copy.add("lm_head.weight", &TABLE);
-    refused(save(&[&with_copy], MlxLm, None), InvalidArgument, &["saved whole", "--model"]);
+    refused(
+        save(&[&with_copy], MlxLm, None),
+        InvalidArgument,
+        &["saved whole", "SaveOptions::base"],
+    );
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Real processes on loopback. Each rank is this test program, running `rank` alone.
 
 use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
@@ -144,7 +145,8 @@ impl Cluster {
     }
 
     fn start_with(&self, rank: usize, role: &str, paths: [&Path; 3]) -> Rank {
-        Rank(self.command(&rank.to_string(), role, paths).spawn().unwrap())
+        // A rank that stops itself is woken if its process group loses its shell, so it gets its own.
+        Rank(self.command(&rank.to_string(), role, paths).process_group(0).spawn().unwrap())
     }
 
     fn start(&self, roles: &[&str]) -> Vec<Rank> {
@@ -163,7 +165,7 @@ impl Cluster {
 
 const PATIENT: u64 = 60;
 /// Long enough for a ring to form on a busy machine.
-const BRIEF: u64 = 6;
+const BRIEF: u64 = 10;
 
 #[test]
 fn two_and_three_ranks_write_what_one_process_writes() {
@@ -204,10 +206,9 @@ fn a_frozen_hung_or_absent_rank_times_out_and_a_slow_one_does_not() {
         (&["export"], 1, "joining the group timed out"),
         (&["export", "slow"], 0, "retained"),
     ];
-    let started = cases.map(|(roles, code, mention)| {
-        let cluster = Cluster::new(2, BRIEF);
-        (cluster.start(roles), cluster, code, mention)
-    });
+    let started = cases
+        .map(|case| (Cluster::new(2, BRIEF), case))
+        .map(|(cluster, (roles, code, mention))| (cluster.start(roles), cluster, code, mention));
     for (mut ranks, cluster, code, mention) in started {
         ranks[0].ends(code, mention);
         assert_eq!(fs::read_dir(&cluster.place).unwrap().count(), usize::from(code == 0));

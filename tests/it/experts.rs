@@ -8,13 +8,13 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-const BLOCK: &str = "model.layers.0.mlp";
+pub const BLOCK: &str = "model.layers.0.mlp";
 const NAMES: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
-const EXPERTS: usize = 3;
-const WIDTH: usize = 8;
+pub const EXPERTS: usize = 3;
+pub const WIDTH: usize = 8;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Form {
+pub enum Form {
     Separate,
     Mixtral,
     Stacked,
@@ -24,9 +24,9 @@ enum Form {
 }
 
 /// Each expert's gate, up and down matrices, `[out, in]`.
-type Mixture = Vec<[Nd; 3]>;
+pub type Mixture = Vec<[Nd; 3]>;
 
-fn shapes(inner: usize) -> [[usize; 2]; 3] {
+pub fn shapes(inner: usize) -> [[usize; 2]; 3] {
     [[inner, WIDTH], [inner, WIDTH], [WIDTH, inner]]
 }
 
@@ -43,7 +43,7 @@ fn unfuse(form: Form, inner: usize, row: usize) -> (usize, usize) {
     if form == Form::GptOss { (row % 2, row / 2) } else { (row / inner, row % inner) }
 }
 
-fn store(mixture: &Mixture, form: Form) -> BTreeMap<String, Nd> {
+pub fn store(mixture: &Mixture, form: Form) -> BTreeMap<String, Nd> {
     let separate = |block: &str, names: [&str; 3]| {
         let all = (0..mixture.len()).flat_map(|expert| (0..3).map(move |at| (expert, at)));
         all.map(|(expert, at)| {
@@ -80,7 +80,7 @@ fn store(mixture: &Mixture, form: Form) -> BTreeMap<String, Nd> {
     }
 }
 
-fn base(count: usize, inner: usize, form: Form) -> (Model, Mixture) {
+pub fn base(count: usize, inner: usize, form: Form) -> (Model, Mixture) {
     let mut random = Random(5);
     let mixture: Mixture =
         (0..count).map(|_| shapes(inner).map(|shape| random.array(&shape, 1.0))).collect();
@@ -115,7 +115,7 @@ fn interleaved(
     (0..EXPERTS).map(|e| if is_flipped { product(e).t() } else { product(e) }).collect()
 }
 
-fn peft_fused(form: Form, inner: usize, is_flipped: bool) -> (Draft, Mixture) {
+pub fn peft_fused(form: Form, inner: usize, is_flipped: bool) -> (Draft, Mixture) {
     let mut draft =
         Draft::peft(json!({"target_parameters": ["experts.down_proj", "gate_up_proj"]}));
     let fused = interleaved(&mut draft, ".base_layer", [2 * inner, WIDTH], is_flipped);
@@ -189,6 +189,16 @@ fn every_form_of_factors_fuses_into_every_form_of_base_across_shards() {
             }
         }
     }
+}
+
+#[test]
+fn factors_for_a_stack_of_one_expert_need_a_base_with_one() {
+    let mut draft = Draft::peft(json!({"target_parameters": ["mlp.experts.down_proj"]}));
+    let product = draft.linear(&format!("{BLOCK}.experts"), shapes(5)[2]);
+    let (model, _) = base(1, 5, Form::Separate);
+    let key = format!("{BLOCK}.experts.0.down_proj.weight");
+    draft.assert_gives(&model, [model.updated(&key, &product)]);
+    refused(draft.fuse(&base(3, 5, Form::Separate).0), Mismatch, &["1 experts", "has 3"]);
 }
 
 #[test]

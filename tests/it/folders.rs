@@ -80,7 +80,8 @@ fn a_folder_that_is_something_else_is_told_for_what_it_is() {
         ("model.safetensors", POINTER, InvalidCheckpoint, "git lfs pull"),
         ("pytorch_model.bin", "", Unsupported, "save_pretrained"),
         ("pytorch_model-00001-of-00002.bin", "", Unsupported, "PyTorch"),
-        ("q4.gguf", "", Unsupported, "GGUF"),
+        ("q4.gguf", "", InvalidCheckpoint, "not a whole GGUF file"),
+        ("q4.gguf", POINTER, InvalidCheckpoint, "git lfs pull"),
         ("snapshots/a/x", "", InvalidCheckpoint, "snapshots"),
         ("model-00001-of-00002.safetensors", "", InvalidCheckpoint, "every shard"),
         ("model.safetensors.index.json", &outside, InvalidCheckpoint, "own folder"),
@@ -138,13 +139,13 @@ fn the_adapters_tokenizer_and_template_win_and_nothing_stale_shadows_them() {
         ((CONFIG, r#"{"chat_template":"old"}"#), (CONFIG, r#"{"chat_template":"new"}"#));
     let (old_file, new_file) = (("chat_template.jinja", "old"), ("chat_template.jinja", "new"));
     let (old, new, slow) =
-        (("tokenizer.json", "old"), ("tokenizer.json", "new"), ("tokenizer.model", "old"));
+        (("tokenizer.json", "[1]"), ("tokenizer.json", "[2]"), ("tokenizer.model", "old"));
     let cases: [(Files, Files, Files, &[&str]); 8] = [
         (&[old, slow, old_field], &[], &[old, slow, old_field], &[]),
         (&[old, slow], &[old], &[old, slow], &[]),
-        (&[old, slow, ("added_tokens.json", "old"), old_file], &[new], &[new, old_file], &[new.0]),
+        (&[old, slow, ("added_tokens.json", "{}"), old_file], &[new], &[new, old_file], &[new.0]),
         (&[old_file], &[new_file], &[new_file], &[new_file.0]),
-        (&[old_file, ("chat_template.json", "old")], &[new_field], &[new_field], &[CONFIG]),
+        (&[old_file, ("chat_template.json", "{}")], &[new_field], &[new_field], &[CONFIG]),
         (&[old_field], &[new_file], &[new_file, (CONFIG, "{}")], &[new_file.0]),
         (
             &[old_field],
@@ -152,7 +153,7 @@ fn the_adapters_tokenizer_and_template_win_and_nothing_stale_shadows_them() {
             &[(CONFIG, r#"{"a":1,"chat_template":"old"}"#)],
             &[CONFIG],
         ),
-        (&[old_field, ("special_tokens_map.json", "old")], &[new_field], &[new_field], &[CONFIG]),
+        (&[old_field, ("special_tokens_map.json", "{}")], &[new_field], &[new_field], &[CONFIG]),
     ];
     for (base, adapter, result, named) in cases {
         let (files, reported) = exported(base, &[adapter]).unwrap();

@@ -46,6 +46,8 @@ fn a_tensor_of_more_than_4_gb_is_fused_and_the_one_behind_it_is_kept() {
     let place = Folder::new();
     plan.export(&checkpoint, place.join("out"), &ExportOptions::new()).unwrap();
     let file = File::open(place.join("out/model.safetensors")).unwrap();
+    // The record makes the header one block longer.
+    let (start, len) = (start + 4096, len + 4096);
     assert_eq!(file.metadata().unwrap().len(), len);
     let mut bytes = vec![0; row_bytes];
     for row in 0..ROWS {

@@ -2,6 +2,7 @@
 
 mod support;
 
+mod beside;
 mod blend;
 mod blend_refusals;
 mod bridge;
@@ -12,20 +13,35 @@ mod distributed;
 mod experts;
 mod export;
 mod folders;
+mod forms;
+mod gguf;
 mod kinds;
 #[cfg(target_os = "linux")]
 mod large;
+#[cfg(target_os = "linux")]
+mod large_factors;
 mod layer;
+mod layering;
 mod load;
+mod messages;
+mod names;
+mod own_memory;
 mod pickle;
 mod placing;
+mod planned_layers;
 mod quantized;
 mod random;
 mod reading;
 #[cfg(target_os = "linux")]
 mod resources;
+mod serving;
 mod stages;
+mod summary;
 mod swap;
+#[cfg(target_os = "linux")]
+mod threads;
+mod trainers;
 mod tying;
 mod verify;
+mod verify_classifier;
 mod verify_quantized;

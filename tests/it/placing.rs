@@ -1,4 +1,4 @@
-//! Names, layouts and conversions: which tensor an update lands on, and which way round.
+//! Layouts and forms: which way round an update goes in, and which tensors cannot take one.
 
 use lorafuse::ErrorKind::*;
 use lorafuse::{Adapter, Conv1dPolicy, DType, Fusion, Layout, Result, Stage, Tensor, WeightMap};
@@ -38,7 +38,7 @@ fn the_policy_and_the_dialect_decide_about_conv1d() {
                     "h.0.attn.c_attn.weight is [12, 36]",
                     "h.0.attn.c_proj, h.1.mlp.c_fc",
                     "converted",
-                    "--conv1d transpose",
+                    "Conv1dPolicy::Transpose",
                 ];
                 refused(result, Layout, &mentions);
             }
@@ -77,9 +77,18 @@ fn a_layout_without_clear_evidence_is_refused() {
         &["ambiguous", "[12, 36]", "[36, 12]"],
     );
     model.tensors.retain(|key, _| !key.contains("c_attn"));
+    draft.assert_gives(&model, [model.updated(PROJECTION, &product.t())]);
+    model.tensors.retain(|key, _| !key.contains("c_fc"));
+    model.config = json!({});
     draft.assert_gives(&model, [model.updated(PROJECTION, &product)]);
     draft.config["fan_in_fan_out"] = true.into();
-    refused(draft.fuse(&model), Layout, &["ambiguous", "fan_in_fan_out", "h.0.attn.c_proj"]);
+    refused(
+        draft.fuse(&model),
+        Layout,
+        &["ambiguous", "fan_in_fan_out to false", "h.0.attn.c_proj"],
+    );
+    draft.config["fan_in_fan_out"] = false.into();
+    draft.assert_gives(&model, [model.updated(PROJECTION, &product)]);
 }
 
 #[test]
@@ -103,65 +112,6 @@ fn squares(modules: &[&str]) -> Model {
         DType::F32,
         json!({}),
     )
-}
-
-#[test]
-fn names_resolve_by_general_rules() {
-    for (module, base) in [
-        ("transformer.h.0.q", &["h.0.q"][..]),
-        ("layers.0.q", &["model.layers.0.q", "vision_tower.layers.0.q"]),
-        ("encoder.layer.0.q", &["bert.encoder.layer.0.q"]),
-        ("bert.pooler.dense", &["pooler.dense"]),
-        ("model.h.0.q", &["gpt_neox.layers.0.q"]),
-        ("lm_head", &["embed_out"]),
-        (
-            "model.language_model.layers.0.q",
-            &["language_model.model.layers.0.q", "visual.layers.0.q"],
-        ),
-        ("model.layers.0.q", &["model.language_model.layers.0.q", "mtp.layers.0.q"]),
-        (
-            "model.vision_tower.encoder.layers.0.q",
-            &["vision_tower.vision_model.encoder.layers.0.q", "model.layers.0.q"],
-        ),
-        ("vit.layers.0.attention.q_proj", &["vit.encoder.layer.0.attention.attention.query"]),
-        ("model.layers.0.mlp.gate", &["model.layers.0.block_sparse_moe.gate"]),
-    ] {
-        let (model, mut draft) = (squares(base), Draft::peft(json!({})));
-        let product = draft.linear(module, [4, 4]);
-        draft.assert_gives(&model, [model.updated(&format!("{}.weight", base[0]), &product)]);
-    }
-}
-
-#[test]
-fn a_name_with_no_match_or_several_is_refused() {
-    for (modules, base, mention) in [
-        (&["model.layers.0.k"][..], &["model.layers.0.q"][..], "no such tensor"),
-        (&["model.layers.1.q"], &["model.layers.0.q", "vision_tower.layers.1.q"], "no such tensor"),
-        (&["layers.0.q"], &["vision_tower.layers.0.q"], "no such tensor"),
-        (&["visual.layers.0.q"], &["model.layers.0.q"], "no such tensor"),
-        (&["layers.0.q"], &["thinker.layers.0.q", "talker.layers.0.q"], "could belong"),
-        (
-            &["encoder.layers.0.q"],
-            &["text_model.encoder.layers.0.q", "vision_model.encoder.layers.0.q"],
-            "could belong",
-        ),
-        (
-            &["thinker.layers.0.q", "talker.layers.1.q"],
-            &["model.layers.0.q", "model.layers.1.q"],
-            "would both be",
-        ),
-        (
-            &["model.layers.0.q", "v_head.dense"],
-            &["model.layers.0.q", "model.dense"],
-            "no such tensor",
-        ),
-    ] {
-        let mut draft = Draft::peft(json!({}));
-        for module in modules {
-            draft.linear(module, [4, 4]);
-        }
-        refused(draft.fuse(&squares(base)), Mismatch, &[mention]);
-    }
 }
 
 #[test]
@@ -230,30 +180,14 @@ fn tensors_that_cannot_be_used_or_computed_on_are_refused() {
     draft.add("w.lora_A.weight", &[2, 4]);
     refused(draft.fuse(&of_shape(&[2, 4])), InvalidAdapter, &["lora_A", "cannot be part of"]);
 
-    let (mut model, mut draft) = (
-        squares(&["w", "layers.0.mlp.gate", "layers.0.block_sparse_moe.router"]),
-        Draft::mlx("full"),
-    );
+    let (mut model, mut draft) = (squares(&["w"]), Draft::mlx("full"));
     draft
         .tensors
         .insert("w.weight".into(), Tensor::from_bytes(DType::U8, &[4, 4], &[1; 16]).unwrap());
     refused(draft.fuse(&model), Mismatch, &["U8", "F32"]);
-    draft.tensors.clear();
-    draft.add("layers.0.mlp.router.weight", &[4, 4]);
-    refused(draft.fuse(&model), Mismatch, &["could be any of"]);
     model.tensors.insert("w.scales".into(), draft.add("w.scales", &[4, 1]).f32());
     draft.tensors.retain(|key, _| key == "w.scales");
-    refused(draft.fuse(&model), Unsupported, &["w.scales", "quantised"]);
-}
-
-#[test]
-fn a_part_of_a_model_is_not_dropped_like_its_prefix() {
-    for part in ["encoder", "decoder", "mtp", "classifier", "lm_head"] {
-        let mut draft = Draft::peft(json!({}));
-        draft.linear(&format!("{part}.blocks.0.dense"), [4, 4]);
-        let model = Model::with(&[("blocks.0.dense.weight", &[4, 4])], json!({}));
-        refused(draft.fuse(&model), Mismatch, &[part]);
-    }
+    refused(draft.fuse(&model), Unsupported, &["w.scales", "quantized"]);
 }
 
 #[test]

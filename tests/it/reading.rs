@@ -140,7 +140,12 @@ fn factors_that_contradict_each_other_are_refused_by_key() {
         InvalidAdapter,
         &[&a, "lora_A.default", "duplicates"],
     );
-    refused(put("lora_b", &[4, 12]), InvalidAdapter, &[&a, "lora_b", "mix"]);
+    let later = "model.layers.1.self_attn.q_proj";
+    let mixed = edited(|tensors| {
+        let factor = tensors.remove(&format!("{later}.lora_B.weight")).unwrap();
+        tensors.insert(format!("{later}.lora_b"), factor);
+    });
+    refused(mixed, InvalidAdapter, &[&format!("{later}.lora_A"), "lora_b", "mix"]);
     refused(put("lora_A.weight", &[5, 12]), InvalidAdapter, &["rank 5", "rank 4"]);
     refused(put("lora_A.weight", &[0]), InvalidAdapter, &[&a, "ZeRO-3"]);
     refused(put("lora_E", &[4, 1]), Unsupported, &["lora_E"]);
@@ -238,13 +243,13 @@ fn an_unknown_field_is_refused_unless_it_is_off_or_ignored() {
         ),
         2.5,
     );
-    for value in [json!(true), json!(0), json!([1]), json!("x")] {
+    for value in [json!(true), json!(["y"]), json!({"on": true}), json!("x")] {
         let lora = pair().1;
         let folder = Folder::peft(
             &lora.peft_tensors(),
             &merged(lora.peft_config(), json!({"use_new": value})),
         );
-        refused(Adapter::open(&folder), Unsupported, &["--ignore-config-field use_new"]);
+        refused(Adapter::open(&folder), Unsupported, &[r#"ignore_config_field("use_new")"#]);
         assert_scale(
             Adapter::open_with(&folder, &ReadOptions::new().ignore_config_field("use_new")),
             2.5,
@@ -375,13 +380,13 @@ fn limits_are_errors_that_state_them() {
 
 #[test]
 fn an_error_folds_like_problems_and_escapes_names() {
-    let lora = Lora::on(&Model::llama(9, DType::F32), &["q_proj"], 2, 1);
-    let error = fuse(&Model::llama(2, DType::F32).save(), &lora.peft()).unwrap_err();
+    let lora = Lora::on(&Model::llama(16, DType::F32), &["q_proj"], 2, 1);
+    let error = fuse(&Model::llama(9, DType::F32).save(), &lora.peft()).unwrap_err();
     assert_eq!(error.problems().len(), 7);
-    assert_eq!(error.problems()[0].subject(), Some("model.layers.2.self_attn.q_proj"));
+    assert_eq!(error.problems()[0].subject(), Some("model.layers.10.self_attn.q_proj"));
     let shown = error.to_string();
     assert!(
-        shown.contains("has 2 layers") && shown.contains("6 more") && !shown.contains('\n'),
+        shown.contains("has 9 layers") && shown.contains("6 more") && !shown.contains('\n'),
         "{shown}"
     );
     let shown = refused(configured(json!({"a\u{1b}[2J\nb": 1})), Unsupported, &[r"a\u{1b}[2J\nb"]);

@@ -2,7 +2,8 @@
 
 use std::thread;
 
-use lorafuse::{Adapter, Checkpoint, DType, ErrorKind, Fusion, HotSwap, Slot};
+use lorafuse::mlx::{self, Array};
+use lorafuse::{Adapter, Checkpoint, DType, ErrorKind, Fusion, HotSwap, Slot, Tensor};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use serde_json::json;
 
@@ -31,6 +32,45 @@ fn memory_that_runs_out_is_an_error_and_the_library_goes_on() {
         }
         let fusion = Fusion::new().threads(2).adapter(&Adapter::open(&adapter).unwrap(), 1.0);
         model.assert_fused(&fuse_with(&base, fusion).unwrap(), &lora.expected(&model, 1.0));
+    });
+}
+
+#[test]
+fn a_computation_is_refused_only_if_one_of_its_steps_does_not_fit() {
+    alone(|| {
+        let filled =
+            |rows| Array::from_f32(&[1.0, 2.0], &[2, 1, 1])?.broadcast_to(&[2, rows, 1 << 12]);
+        // Each result takes 64 MiB, and there is room for about six.
+        let (step, wide) = (filled(1 << 11).unwrap().eval().unwrap(), filled(1 << 13).unwrap());
+        let limit = Some((own_status("VmSize") << 10) + (400 << 20));
+        setrlimit(Resource::As, Rlimit { current: limit, maximum: limit }).unwrap();
+
+        let step = step.to_array().unwrap();
+        let total = (1..12).fold(step.clone(), |total, _| total.add(&step).unwrap());
+        let corner = total.slice(1, 5..6).and_then(|row| row.slice(2, 7..8)).unwrap();
+        assert_eq!(corner.eval().unwrap().to_f32().unwrap(), [12.0, 24.0]);
+
+        // The result is small, but the step before it takes 512 MiB.
+        let sums = wide.concatenate(&wide, 1).and_then(|both| both.sum(1)).unwrap();
+        refused(sums.eval(), ErrorKind::OutOfMemory, &["536870912"]);
+    });
+}
+
+#[test]
+fn freed_memory_is_kept_up_to_the_cache_limit_until_the_cache_is_cleared() {
+    alone(|| {
+        let bytes = vec![7; 64 << 20];
+        let start = own_status("RssAnon");
+        let kept_mib = || own_status("RssAnon").saturating_sub(start) >> 10;
+        let use_and_free = || drop(Tensor::from_bytes(DType::U8, &[bytes.len()], &bytes).unwrap());
+        mlx::set_cache_limit(1 << 30).unwrap();
+        use_and_free();
+        assert!(kept_mib() >= 60);
+        mlx::clear_cache().unwrap();
+        assert!(kept_mib() < 8);
+        mlx::set_cache_limit(0).unwrap();
+        use_and_free();
+        assert!(kept_mib() < 8);
     });
 }
 
@@ -73,7 +113,7 @@ fn thousands_of_loads_and_swaps_on_short_lived_threads_leak_nothing() {
         let (before, after) = (rounds(300), rounds(3000));
         // A leak of 350 bytes in each round would pass this mebibyte.
         assert!(after.0 < before.0 + 1024, "{before:?} grew to {after:?}");
-        // The pool of streams may still grow to the most threads that work at once.
+        // A thread that has been joined may be counted for a moment longer.
         assert!(after.1 <= before.1 + 3 && after.2 == before.2, "{before:?} grew to {after:?}");
     });
 }

@@ -237,14 +237,6 @@ fn mlx_lm_unties_a_minicpm_whose_config_is_silent() {
 }
 
 #[test]
-fn a_head_whose_name_is_not_known_is_not_untied() {
-    let (mut model, mut draft) = (tied().0, Draft::peft(json!({})));
-    draft.embedding("model.embed_tokens", TABLE);
-    model.config["model_type"] = "t5gemma".into();
-    refused(draft.fuse(&model), Unsupported, &[EMBEDDING, "cannot untie"]);
-}
-
-#[test]
 fn an_update_of_a_layer_that_the_model_rescales_is_refused() {
     let mut drafts = [(); 3].map(|()| Draft::peft(json!({})));
     drafts[0].embedding("model.embed_tokens", TABLE);

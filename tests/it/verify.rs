@@ -83,6 +83,28 @@ fn single_wrong_values_are_found_worst_first() {
 }
 
 #[test]
+fn ranks_that_cancel_in_a_row_of_one_column_are_no_fault() {
+    let mut base = Model::with(&[("gate.weight", &[64, 1])], serde_json::json!({}));
+    base.tensors.insert("gate.weight".into(), Random(4).array(&[64, 1], 1e-5).f32());
+    let mut lora = Lora::new([("gate", [64, 1])], 2, 3);
+    let (b, a) = lora.factors.get_mut("gate").unwrap();
+    // In every other row, the second term all but undoes the first.
+    for row in b.values.chunks_mut(2).step_by(2) {
+        row[1] = f64::from((-row[0] * a.values[0] / a.values[1]) as f32);
+    }
+    let (b, a) = &lora.factors["gate"];
+    let in_f32 = Nd::from_fn(64, 1, |row, _| {
+        let term = |k| b.at(row, k) as f32 * lora.scale as f32 * a.at(k, 0) as f32;
+        f64::from(base.get("gate.weight").at(row, 0) as f32 + (term(0) + term(1)))
+    });
+    let mut fused = base.clone();
+    fused.tensors.insert("gate.weight".into(), in_f32.f32());
+    assert_finds(&verify(&base, &lora.peft(), fused.save()), &[]);
+    nudge(&mut fused, "gate.weight", 1e-4);
+    assert_finds(&verify(&base, &lora.peft(), fused.save()), &[(WrongValues, "gate.weight")]);
+}
+
+#[test]
 fn an_update_that_the_type_cannot_hold_is_rounded_away() {
     let base = Model::llama(1, DType::BF16);
     let lora = Lora { scale: 1e-3, ..Lora::on(&base, &["q_proj"], 3, 2) };

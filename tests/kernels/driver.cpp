@@ -31,18 +31,41 @@ std::vector<float> floats(size_t count, float size) {
   return values;
 }
 
-size_t bytes(Format format, size_t rows, size_t cols) {
-  const size_t real = format.real == Float::F32 ? 4 : 2;
-  return rows * (format.coding == Coding::Dense
-                     ? cols * real
-                     : cols * format.bits / 8 + cols / format.group * 2 * real);
+// The bits, values and bytes of a block of each ggml type, in the kernels' order.
+constexpr uint32_t kGgml[][3] = {{4, 32, 18},   {4, 32, 20},   {5, 32, 22},   {5, 32, 24},
+                                 {8, 32, 34},   {2, 256, 84},  {3, 256, 110}, {4, 256, 144},
+                                 {5, 256, 176}, {6, 256, 210}, {4, 32, 18},   {4, 256, 136},
+                                 {4, 32, 17}};
+constexpr uint8_t kQ8_0 = 4;
+
+Format ggml(uint8_t variant) {
+  return {Coding::Ggml, Float::F16, kGgml[variant][0], kGgml[variant][1], variant};
 }
 
-std::vector<uint8_t> fuse(Block& block, const void* input, Format from, Format to) {
-  std::vector<uint8_t> output(bytes(to, block.rows, block.cols));
+size_t bytes(Format format, size_t rows, size_t cols) {
+  if (format.coding == Coding::Ggml) {
+    return rows * cols / format.group * kGgml[format.variant][2];
+  }
+  const size_t real = format.real == Float::F32 ? 4 : 2;
+  const size_t of_group = format.coding == Coding::Affine ? 2 * real : 1;
+  return rows * (format.coding == Coding::Dense
+                     ? cols * real
+                     : cols * format.bits / 8 + cols / format.group * of_group);
+}
+
+// Points the block at its input, and returns the scratch memory that it then needs.
+std::vector<Line> prepare(Block& block, const void* input, Format from, Format to) {
   block.input = static_cast<const uint8_t*>(input);
   block.from = from;
   block.to = to;
+  std::vector<Line> scratch(scratch_lines(block));
+  block.scratch = scratch.data()->values;
+  return scratch;
+}
+
+std::vector<uint8_t> fuse(Block block, const void* input, Format from, Format to) {
+  std::vector<uint8_t> output(bytes(to, block.rows, block.cols));
+  const auto scratch = prepare(block, input, from, to);
   const bool finite = KERNELS.fuse(block, output.data()).finite;
   note(&finite, 1);
   note(output.data(), output.size());
@@ -52,18 +75,24 @@ std::vector<uint8_t> fuse(Block& block, const void* input, Format from, Format t
 void run_case() {
   static constexpr uint32_t widths[] = {2, 3, 4, 5, 6, 8};
   const auto real = static_cast<Float>(next() % 3);
-  const bool is_affine = next() % 2;
-  const uint32_t group = 32u << next() % 3;
+  static constexpr Format small_floats[] = {{Coding::Mxfp4, Float::BF16, 4, 32},
+                                            {Coding::Mxfp8, Float::BF16, 8, 32},
+                                            {Coding::Nvfp4, Float::BF16, 4, 16}};
+  const uint32_t kind = next() % 11, group = 32u << next() % 3;
+  const bool is_dense = kind >= 8, is_ggml = !is_dense && kind >= 5;
   const auto format = [&] {
-    return is_affine ? Format{Coding::Affine, real, widths[next() % 6], group}
-                     : Format{Coding::Dense, real, 0, 0};
+    return kind < 3   ? small_floats[kind]
+           : is_ggml  ? ggml(kQ8_0)
+           : is_dense ? Format{Coding::Dense, real, 0, 0}
+                      : Format{Coding::Affine, real, widths[next() % 6], group};
   };
+  const Format f32{Coding::Dense, Float::F32, 0, 0},
+      stored = is_ggml ? ggml(next() % 13) : format();
   Block block{};
-  block.rows = 1 + next() % 30;
-  block.cols = is_affine ? group * (1 + next() % 5) : 1 + next() % 300;
-  std::vector<Line> scratch(scratch_lines(block.cols));
-  block.scratch = scratch.data()->values;
-  const Format f32{Coding::Dense, Float::F32, 0, 0}, stored = format();
+  block.rows = 1 + next() % 40;
+  // A few blocks are wider than a tile.
+  const size_t extra_cols = next() % 30 ? 0 : kTileCols;
+  block.cols = extra_cols + (is_dense ? 1 + next() % 300 : stored.group * (1 + next() % 5));
   const auto base = fuse(block, floats(block.rows * block.cols, 1).data(), f32, stored);
 
   block.rank = next() % 20;
@@ -76,22 +105,24 @@ void run_case() {
   }
   const auto row_gain = floats(block.rows, 1), col_gain = floats(block.cols, 1);
   const auto extra = floats(block.rows * block.cols, 0.01f);
-  const std::vector<int8_t> anchors(block.cols / group, static_cast<int8_t>(next() % 33) - 1);
+  const std::vector<int16_t> anchors(block.cols / 32, static_cast<int16_t>(next() % 33) - 1);
   block.left = left.data();
   block.right = right.data();
   block.row_gain = next() % 3 ? nullptr : row_gain.data();
   block.col_gain = next() % 4 ? nullptr : col_gain.data();
   block.extra = next() % 4 ? nullptr : extra.data();
-  block.anchors = is_affine ? anchors.data() : nullptr;
-  for (const Format to : {stored, format(), f32}) {
+  block.anchors = stored.coding == Coding::Affine || is_ggml ? anchors.data() : nullptr;
+  for (const Format to :
+       {stored, kind == 0 ? small_floats[1] : format(), Format{Coding::Dense, real, 0, 0}}) {
     fuse(block, base.data(), stored, to);
   }
-  if (!is_affine && !block.row_gain && !block.col_gain && !block.extra) {
+  if (is_dense && !block.row_gain && !block.col_gain && !block.extra) {
     Block dora = block;
     dora.magnitudes = row_gain.data();
     dora.strength = 0.5;
     fuse(dora, base.data(), stored, stored);
   }
+  const auto scratch = prepare(block, base.data(), stored, f32);
   for (const bool by_column : {false, true}) {
     std::vector<double> sums(by_column ? block.cols : block.rows);
     KERNELS.square_sums(block, by_column, sums.data());

@@ -19,7 +19,7 @@ fn dense(values: &[f32], rows: usize, dtype: DType) -> Block {
     let cols = values.len() / rows;
     let data =
         Array::from_f32(values, &[rows, cols]).unwrap().astype(dtype).unwrap().eval().unwrap();
-    Block { rows, cols, storage: Storage::Dense(dtype), data }
+    Block { rows, cols, format: Format::Dense(dtype), data }
 }
 
 fn decode(fused: &Fused, dtype: DType, count: usize) -> Vec<f32> {
@@ -106,7 +106,7 @@ impl Case {
 
     fn fuse(&self, backend: Backend, from: DType, to: DType) -> Fused {
         let block = dense(&self.weight, self.rows, from);
-        backend.fuse(block, &self.terms(backend), Storage::Dense(to), &Rounding::default()).unwrap()
+        backend.fuse(block, &self.terms(backend), Format::Dense(to), &Rounding::default()).unwrap()
     }
 }
 
@@ -237,11 +237,11 @@ fn a_lone_dora_in_one_pass_agrees_with_f64() {
             );
             assert!(
                 backend
-                    .fuse(block.clone(), &terms, Storage::Dense(DType::F16), &Rounding::default())
+                    .fuse(block.clone(), &terms, Format::Dense(DType::F16), &Rounding::default())
                     .is_err()
             );
             let fused = backend
-                .fuse(block, &terms, Storage::Dense(DType::F32), &Rounding::default())
+                .fuse(block, &terms, Format::Dense(DType::F32), &Rounding::default())
                 .unwrap();
             for (at, got) in decode(&fused, DType::F32, exact.len()).into_iter().enumerate() {
                 let (row, weight) = (at / case.cols, f64::from(case.weight[at]));
@@ -274,7 +274,7 @@ fn narrowing_is_to_nearest_even_for_every_tie_and_subnormal() {
                 .fuse(
                     dense(&all, 8, DType::F32),
                     &Terms::default(),
-                    Storage::Dense(to),
+                    Format::Dense(to),
                     &Rounding::default(),
                 )
                 .unwrap()
@@ -322,7 +322,7 @@ fn a_cast_keeps_infinities_but_makes_none() {
                 .fuse(
                     dense(&[1.0, value], 1, DType::F32),
                     &Terms::default(),
-                    Storage::Dense(DType::F16),
+                    Format::Dense(DType::F16),
                     &Rounding::default(),
                 )
                 .unwrap()
@@ -338,12 +338,12 @@ fn a_block_is_overwritten_only_if_nobody_else_holds_it() {
     let (case, backend) = (Case::new(13, 65, 4, 0), Backend::for_device(Device::Cpu));
     let fuse = |block| {
         backend
-            .fuse(block, &case.terms(backend), Storage::Dense(DType::F32), &Rounding::default())
+            .fuse(block, &case.terms(backend), Format::Dense(DType::F32), &Rounding::default())
             .unwrap()
             .data
     };
     let read = || {
-        Block::read(13, 65, Storage::Dense(DType::F32), |bytes| {
+        Block::read(13, 65, Format::Dense(DType::F32), |bytes| {
             bytes.copy_from_slice(bytemuck::cast_slice(&case.weight));
             Ok(())
         })
@@ -354,4 +354,12 @@ fn a_block_is_overwritten_only_if_nobody_else_holds_it() {
     let held = read().unwrap();
     assert_ne!(fuse(held.clone()).bytes(), held.data.bytes());
     assert_eq!(held.data.to_f32().unwrap(), case.weight);
+}
+
+#[test]
+fn a_block_grows_to_the_next_row_at_which_it_may_end() {
+    let blocks = |may_end: fn(usize) -> bool| Vec::from_iter(cut(8..41, 12, may_end));
+    assert_eq!(blocks(|_| true), [8..20, 20..32, 32..41]);
+    assert_eq!(blocks(|row| row % 8 == 0), [8..24, 24..40, 40..41]);
+    assert_eq!(blocks(|row| row == 19 || row == 30), [8..30, 30..41]);
 }

@@ -60,7 +60,11 @@ fn lists_the_problems_of_every_input_together() {
 #[test]
 fn hundreds_of_like_problems_fold_in_text_and_not_in_json() {
     let desk = Desk::of(Model::llama(200, DType::F32));
-    let modules = (0..200).map(|at| (format!("model.layers.{at}.self_attn.v_proj"), [8, HIDDEN]));
+    // Half of the adapter fits. If less did, it would be taken for another model's.
+    let modules = (0..200).flat_map(|at| {
+        [("q_proj", HIDDEN), ("v_proj", 8)]
+            .map(|(name, rows)| (format!("model.layers.{at}.self_attn.{name}"), [rows, HIDDEN]))
+    });
     desk.put("adapter", &Lora::new(modules, 2, 1).peft());
     let run = desk.run(&format!("{CHECK} --json")).ends(1, &["199 more like it"]);
     assert_eq!(run.stderr.lines().count(), 1);
@@ -74,4 +78,22 @@ fn an_adapter_that_does_not_fit_has_its_declared_base_named() {
     assert_eq!(desk.run(CHECK).says(&[]).stderr, "");
     desk.put("base", &Model::gpt2(1).save());
     desk.run(CHECK).ends(1, &["adapter declares org/name as its base"]);
+}
+
+#[test]
+fn a_conflict_of_tokenizers_is_found_and_the_flag_that_it_names_settles_it() {
+    let desk = Desk::new();
+    desk.put("other", &desk.lora.peft());
+    desk.folder.write("adapter/vocab.txt", "a\nb").write("other/vocab.txt", "b\na");
+    let inputs = "--model base --adapter adapter --adapter other";
+    desk.run(&format!("check {inputs}")).ends(1, &["vocab.txt", "--tokenizer"]);
+    let chosen = format!("{inputs} --tokenizer other");
+    desk.run(&format!("check {chosen}")).says(&["from adapter", "vocab.txt"]);
+    assert_eq!(desk.run(&format!("check {chosen} --json")).json()["from_adapter"][0], "vocab.txt");
+    for (command, output) in [("fuse", "out"), ("convert --to peft", "blend")] {
+        desk.run(&format!("{command} {inputs} --output {output}")).ends(1, &["--tokenizer"]);
+        desk.run(&format!("{command} {chosen} --output {output}")).says(&[]);
+        assert_eq!(snapshot(desk.folder.join(output))["vocab.txt"], b"b\na");
+    }
+    desk.run(&format!("verify {chosen} --fused out")).says(&["is the model"]);
 }

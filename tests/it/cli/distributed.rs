@@ -19,7 +19,7 @@ fn start(desk: &Desk, rank: usize, line: &str) -> Child {
     command.env("MLX_HOSTFILE", "hosts.json").env("MLX_RANK", rank.to_string()).spawn().unwrap()
 }
 
-fn pair(desk: &Desk, lines: [&str; 2]) -> [Run; 2] {
+pub fn pair(desk: &Desk, lines: [&str; 2]) -> [Run; 2] {
     hosts(desk);
     let children = [0, 1].map(|rank| start(desk, rank, lines[rank]));
     children.map(|child| child.wait_with_output().unwrap().into())
@@ -33,6 +33,23 @@ fn two_ranks_write_what_one_does_and_only_the_first_reports() {
     assert_eq!(first.says(&[]).json()["processes"], 2);
     assert_eq!(second.says(&[]).stdout, "");
     desk.run(FUSE).says(&[]);
+    assert!(snapshot(desk.folder.join("shared")) == snapshot(desk.folder.join("out")));
+}
+
+#[test]
+fn ranks_whose_adapters_have_other_names_write_what_the_first_would() {
+    let desk = Desk::new();
+    // So many long names make the second rank's record longer by more than a block.
+    let long = "n".repeat(250);
+    desk.put(&long, &desk.lora.peft());
+    let line = |adapter: &str, output: &str| {
+        let adapters = format!("--adapter {adapter}:0.05 ").repeat(20);
+        format!("fuse --model base {adapters} --output {output}")
+    };
+    for run in pair(&desk, [&line("adapter", "shared"), &line(&long, "shared")]) {
+        run.says(&[]);
+    }
+    desk.run(&line("adapter", "out")).says(&[]);
     assert!(snapshot(desk.folder.join("shared")) == snapshot(desk.folder.join("out")));
 }
 
@@ -70,6 +87,14 @@ fn a_rank_that_cannot_open_its_inputs_ends_the_other() {
     assert_eq!(first.ends(1, &[]).kinds(), ["distributed"]);
     second.ends(1, &["absent does not exist"]);
     assert_eq!(desk.names(), ["adapter", "base", "hosts.json"]);
+}
+
+#[test]
+fn a_remedy_from_another_rank_is_spelled_as_a_flag() {
+    let desk = Desk::new();
+    desk.run(FUSE).says(&[]);
+    let [first, _] = pair(&desk, [&format!("{FUSE} --overwrite"), FUSE]);
+    first.ends(1, &["rank 1 failed", "exists; pass --overwrite to replace it"]);
 }
 
 #[test]

@@ -1,19 +1,16 @@
 //! Disks that fail and file systems that lack a feature. A seccomp filter on the thread that starts
 //! the command makes chosen system calls fail there, with the error that such a disk would give.
 
-use std::fs::{self, Permissions};
-use std::os::unix::fs::PermissionsExt;
 use std::thread;
 
 use libc::{EAGAIN, EDQUOT, EINVAL, EIO, ENOLCK, ENOSPC, ENOSYS, EOPNOTSUPP, EXDEV};
 use lorafuse::{Checkpoint, DType, ErrorKind, ExportOptions, Fusion};
-use rustix::thread::{CapabilitySet, capabilities, set_capabilities};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
 };
 
-use super::{Desk, FUSE, Run};
+use super::{Desk, FUSE, Run, assert_mentions};
 use crate::support::*;
 
 const AGAIN: &str = "fuse --model base --adapter adapter:2 --output out --overwrite";
@@ -88,7 +85,8 @@ fn an_output_larger_than_the_free_space_is_refused_before_it_is_written() {
     let space = rustix::fs::statvfs(desk.folder.path()).unwrap();
     let rows = (2 * space.f_bavail * space.f_frsize / (1 << 21)) as usize + 1;
     let vast = Folder::hollow(&[("filler.weight", DType::BF16, &[rows, 1 << 20])]);
-    let fusion = Fusion::new();
+    // In another type, no file system can share it with the base.
+    let fusion = Fusion::new().dtype(DType::F16);
     let vast = Checkpoint::open(&vast).unwrap();
     let options = ExportOptions::new().overwrite(true).progress(|_| panic!("it was begun"));
     let export =
@@ -103,16 +101,10 @@ fn a_read_only_parent_is_named() {
     let desk = desk_with_output();
     let base = Checkpoint::open(desk.folder.join("base")).unwrap();
     let plan = Fusion::new().plan(base.catalog()).unwrap();
-    let export = || {
-        // Root ignores permissions, unless its thread gives that right up.
-        let mut rights = capabilities(None).unwrap();
-        rights.effective.remove(CapabilitySet::DAC_OVERRIDE);
-        set_capabilities(None, rights).unwrap();
-        plan.export(&base, desk.folder.join("out"), &ExportOptions::new().overwrite(true))
-    };
-    fs::set_permissions(&desk.folder, Permissions::from_mode(0o555)).unwrap();
-    let outcome = thread::scope(|scope| scope.spawn(export).join().unwrap());
-    fs::set_permissions(&desk.folder, Permissions::from_mode(0o755)).unwrap();
+    let options = ExportOptions::new().overwrite(true);
+    set_mode(&desk.folder, 0o555);
+    let outcome = unprivileged(|| plan.export(&base, desk.folder.join("out"), &options));
+    set_mode(&desk.folder, 0o755);
     let parent = desk.folder.path().to_str().unwrap();
     refused(outcome, ErrorKind::Io, &[parent, "check its permissions"]);
     desk.assert_fused("out", 1.0);
@@ -139,14 +131,29 @@ fn a_file_system_with_no_special_calls_gives_the_same_files() {
 }
 
 #[test]
-fn a_process_that_can_start_no_thread_fails_cleanly() {
+fn what_cannot_be_removed_is_a_warning_and_the_next_run_tries_again() {
+    for line in [AGAIN, "convert --adapter adapter --to mlx --output out --overwrite"] {
+        let desk = Desk::new();
+        desk.run(line).says(&[]);
+        let run = run_with(&desk, &format!("{line} --json"), &[(libc::SYS_unlinkat, EIO, None)]);
+        let hidden = &desk.names()[0];
+        let warnings = run.says(&[]).json()["warnings"].to_string();
+        assert_mentions(&warnings, &["cannot remove", "/.lorafuse-", hidden, "Input/output"]);
+
+        // Without locks, nothing shows that the folder's run has ended.
+        let no_locks = run_with(&desk, line, &[(libc::SYS_flock, ENOLCK, None)]);
+        no_locks.ends(0, &["cannot tell whether", hidden]);
+        desk.run(line).says(&[]);
+        assert_eq!(desk.names(), ["adapter", "base", "out"]);
+    }
+}
+
+#[test]
+fn a_process_that_can_start_no_thread_does_the_work_on_its_own() {
     let desk = desk_with_output();
     // A new process shares no memory, and so gives `clone` no thread-local storage.
     let storage = if cfg!(target_arch = "x86_64") { 4 } else { 3 };
     let faults = [(libc::SYS_clone3, ENOSYS, None), (libc::SYS_clone, EAGAIN, Some(storage))];
-    assert_harmless(
-        &desk,
-        || run_with(&desk, AGAIN, &faults),
-        &["cannot start a thread", "ulimit"],
-    );
+    run_with(&desk, &format!("{AGAIN} --threads 4"), &faults).says(&[]);
+    desk.assert_fused("out", 2.0);
 }

@@ -149,7 +149,7 @@ fn mlx_lms_lines_run_unchanged() {
 #[test]
 fn mlx_lms_other_flags_are_answered_by_name() {
     let desk = Desk::new();
-    for flag in ["--upload-repo me/model", "--hf-path a/b", "--export-gguf", "--gguf-path m.gguf"] {
+    for flag in ["--hf-path a/b", "--export-gguf", "--gguf-path m.gguf"] {
         let name = flag.split(' ').next().unwrap();
         desk.run(&format!("{FUSE} {flag}")).ends(2, &[&format!("mlx-lm's {name};")]);
     }
@@ -181,10 +181,19 @@ fn conv1d_and_ignored_fields_reach_the_library() {
     assert_eq!(desk.run(&format!("{FUSE} --json")).kinds(), ["layout"]);
     desk.put("adapter", &lora.peft());
     desk.run(&format!("{FUSE} --conv1d refuse")).ends(1, &["h.0.attn.c_attn.weight"]);
-    desk.edit("adapter/adapter_config.json", "novelty", 3);
+    desk.edit("adapter/adapter_config.json", "novelty", true);
     desk.run(FUSE).ends(1, &["--ignore-config-field"]);
     desk.run(&format!("{FUSE} --ignore-config-field novelty")).says(&[]);
     let name = "h.0.attn.c_proj.weight";
     let want = desk.model.get(name).plus(1.0, &lora.update("h.0.attn.c_proj").t());
     desk.model.assert_fused(&read_model(desk.folder.join("out")), &[(name.into(), want)].into());
+}
+
+#[test]
+fn a_part_of_a_model_is_not_uploaded() {
+    let desk = Desk::of(gguf::llama());
+    for (flag, value) in [("--stage", "0/2"), ("--layers", "0..1")] {
+        let line = format!("fuse --model base --adapter adapter --output out {flag} {value}");
+        desk.run(&format!("{line} --upload-repo a/b")).ends(2, &[flag, "--upload-repo"]);
+    }
 }

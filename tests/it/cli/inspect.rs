@@ -41,14 +41,14 @@ fn describes_a_model_with_a_shard_missing() {
                "model_type": "gpt2", "shards": ["model-0.safetensors", "model-1.safetensors"],
                "missing_shards": [], "tensor_count": 12, "bytes": bytes, "dtypes": {"F32": 12},
                "quantization": [], "layers": 3, "layout": "conv1d",
-               "layout_evidence": "h.0.attn.c_attn.weight", "tied": true})
+               "layout_evidence": "h.0.attn.c_attn.weight", "tied": true, "fusions": []})
     );
     std::fs::remove_file(desk.folder.join("base/model-1.safetensors")).unwrap();
     desk.run("inspect base").says(&["gpt2 model", "missing      model-1.safetensors", "F32 (9)"]);
 }
 
 /// Two 4-bit weights and an 8-bit one, all `[2, 64]`.
-fn quantised() -> Desk {
+fn quantized() -> Desk {
     let mut model = Model::llama(1, DType::F32);
     let mut random = Random(4);
     for (module, bits) in [("a", 4), ("b", 4), ("c", 8)] {
@@ -67,8 +67,8 @@ fn quantised() -> Desk {
 }
 
 #[test]
-fn shows_quantisation_as_fusing_changes_it() {
-    let desk = quantised();
+fn shows_quantization_as_fusing_changes_it() {
+    let desk = quantized();
     desk.run("inspect base").says(&["4-bit affine in groups of 32 (2 weights), 8-bit affine"]);
     assert_eq!(desk.run(&format!("{FUSE} --bits 8 --json")).json()["tensors"][0]["bits"], 8);
     assert_eq!(
@@ -81,7 +81,7 @@ fn shows_quantisation_as_fusing_changes_it() {
 }
 
 #[test]
-fn names_a_foreign_quantisation() {
+fn names_a_foreign_quantization() {
     let desk = Desk::new();
     desk.edit("base/config.json", "quantization_config", json!({"quant_method": "gptq"}));
     let object = desk.run("inspect base --json").ends(0, &["warning: ", "GPTQ"]).json();

@@ -70,6 +70,22 @@ fn logging_is_off_until_asked_for() {
 }
 
 #[test]
+fn the_log_says_how_long_each_phase_took() {
+    let desk = Desk::new();
+    for (line, phases) in [
+        (FUSE, &["open", "plan", "export", "execute", "publish"][..]),
+        ("verify --model base --adapter adapter --fused out", &["verify"]),
+        ("convert --adapter adapter --to peft --output copy", &["blend", "save", "publish"]),
+    ] {
+        let log = desk.run(&format!("{line} --verbose")).says(&[]).stderr;
+        for phase in phases {
+            let closed = format!(r"[ :]{phase}(\{{[^}}]*\}})?: lorafuse\S* close time\.busy=");
+            assert!(regex::Regex::new(&closed).unwrap().is_match(&log), "no {phase} in {log}");
+        }
+    }
+}
+
+#[test]
 fn a_closed_pipe_changes_no_exit_code() {
     let desk = Desk::new();
     let lines = [FUSE, "inspect base --json -v", "completions zsh", "--help"].map(|line| (line, 0));

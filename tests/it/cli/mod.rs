@@ -2,20 +2,27 @@
 
 mod check;
 mod convert;
+mod declared_base;
 mod distributed;
 #[cfg(target_os = "linux")]
 mod faults;
 mod fuse;
+mod gguf;
 #[cfg(feature = "hub")]
 mod hub;
 mod inspect;
 #[cfg(target_os = "linux")]
 mod limits;
 mod manners;
-#[cfg(feature = "hub")]
-mod mock_hub;
+#[cfg(target_os = "linux")]
+mod mounts;
 mod paths;
+mod record;
+#[cfg(target_os = "linux")]
+mod reflinks;
 mod signals;
+#[cfg(target_os = "linux")]
+mod threads;
 mod verify;
 
 use std::fs;
@@ -91,6 +98,7 @@ impl Desk {
     }
 
     /// The same under a limit of the shell's, such as `-v 2000000`.
+    #[cfg(target_os = "linux")]
     pub fn run_under(&self, limit: &str, line: &str) -> Run {
         let script = format!("ulimit {limit} && exec \"$0\" {line}");
         Run::of(self.program("sh").args(["-c", &script, env!("CARGO_BIN_EXE_lorafuse")]))

@@ -105,8 +105,24 @@ fn inputs_the_wrong_way_round_are_called_that() {
     desk.run("inspect runs").ends(1, &["checkpoint-5"]);
 }
 
-#[cfg(not(feature = "hub"))]
+#[cfg(not(feature = "hub-client"))]
 #[test]
 fn a_hub_id_needs_the_feature() {
     fuse(&Desk::new(), "org/name@v1:2").ends(1, &["org/name@v1 ", "the feature `hub`"]);
+}
+
+#[test]
+fn an_output_that_is_named_like_a_file_does_not_become_a_folder() {
+    let desk = Desk::new();
+    for job in ["fuse --model base", "convert --to mlx"] {
+        for name in ["x.gguf", "x.GGUF"] {
+            let run = desk.run(&format!("{job} --adapter adapter --output {name} --json"));
+            assert_eq!(run.ends(1, &[name, "folder", "such as x"]).kinds(), ["destination"]);
+        }
+    }
+    assert_eq!(desk.names(), ["adapter", "base"]);
+    for name in ["x", "x-0.5B", "x.safetensors"] {
+        desk.run(&format!("fuse --model base --adapter adapter --output {name}")).says(&[]);
+        desk.assert_fused(name, 1.0);
+    }
 }

@@ -54,8 +54,7 @@ fn a_signal_leaves_everything_as_it_was_and_is_passed_on() {
     let desk = desk();
     let small = || ["adapter", "base", "out"].map(|name| snapshot(desk.folder.join(name)));
     let before = (small(), snapshot(desk.folder.join("big")));
-    let hangup = cfg!(target_os = "linux").then_some(Signal::HUP);
-    for sent in [Signal::INT, Signal::TERM].into_iter().chain(hangup) {
+    for sent in [Signal::INT, Signal::TERM, Signal::HUP] {
         let child = frozen(&desk, &mut desk.command(SLOW));
         signal(&child, sent);
         signal(&child, Signal::CONT);
@@ -65,6 +64,34 @@ fn a_signal_leaves_everything_as_it_was_and_is_passed_on() {
         assert_eq!(desk.names(), CLEAN);
     }
     assert!((small(), snapshot(desk.folder.join("big"))) == before);
+}
+
+#[test]
+fn convert_cleans_up_too() {
+    let desk = Desk::new();
+    let names: Vec<_> = (0..32)
+        .flat_map(|layer| {
+            ["A", "B"].map(|it| format!("model.layers.{layer}.q_proj.lora_{it}.weight"))
+        })
+        .collect();
+    let shapes = [[16, 4096], [4096, 16]].iter().cycle();
+    let tensors: Vec<_> =
+        names.iter().zip(shapes).map(|(name, shape)| (&**name, DType::BF16, &shape[..])).collect();
+    let big = Folder::hollow(&tensors);
+    fs::rename(big.join("model.safetensors"), big.join("adapter_model.safetensors")).unwrap();
+    desk.put("big", &big);
+    desk.put("out", &desk.lora.mlx());
+    let before = snapshot(desk.folder.join("out"));
+
+    let line = "convert --adapter big --to peft --output out --overwrite --json";
+    let child = frozen(&desk, &mut desk.command(line));
+    signal(&child, Signal::TERM);
+    signal(&child, Signal::CONT);
+    let output = child.wait_with_output().unwrap();
+    assert_eq!(output.status.signal(), Some(Signal::TERM.as_raw()), "{output:?}");
+    assert_eq!(Run::from(output).kinds(), ["cancelled"]);
+    assert_eq!(desk.names(), CLEAN);
+    assert!(snapshot(desk.folder.join("out")) == before);
 }
 
 #[test]

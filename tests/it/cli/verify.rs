@@ -25,7 +25,8 @@ fn names_the_worst_tensors_and_lists_all_in_json() {
     desk.run("fuse --model base --adapter adapter:0.5 --output out").says(&[]);
     let run = desk.run(VERIFY).ends(1, &["16 problems", "_proj.weight", "and 6 more"]);
     assert!(run.stdout.contains("out is NOT the model"));
-    assert_eq!(run.stderr.lines().count(), 12);
+    assert_eq!(run.stderr.lines().count(), 13);
+    assert!(run.stderr.contains("adapter at the scale 0.5"));
 
     let run = desk.run(&format!("{VERIFY} --json"));
     assert_eq!(run.kinds(), ["wrong_scale"; 16]);
@@ -56,4 +57,24 @@ fn a_fused_folder_that_cannot_be_read_is_a_refusal() {
     assert_eq!(desk.run(&format!("{VERIFY} --json")).kinds(), ["not_found"]);
     desk.folder.write("out/model.safetensors", "cut short");
     assert_eq!(desk.run(&format!("{VERIFY} --json")).kinds(), ["invalid_checkpoint"]);
+}
+
+#[test]
+fn a_result_in_the_bases_format_and_a_dense_one_both_need_no_flag() {
+    let mut desk = Desk::new();
+    let (module, mut model) = ("model.layers.0.self_attn.q_proj", Model::llama(1, DType::F32));
+    let codes: Vec<_> = (0..32).map(|at| (at * 37 + 11) as u8).collect();
+    let codes = lorafuse::Tensor::from_bytes(DType::U32, &[2, 4], &codes).unwrap();
+    let scales = lorafuse::Tensor::from_bytes(DType::U8, &[2, 1], &[125, 128]).unwrap();
+    model.tensors.insert(format!("{module}.weight"), codes);
+    model.tensors.insert(format!("{module}.scales"), scales);
+    model.config["quantization"] =
+        serde_json::json!({"group_size": 32, "bits": 4, "mode": "mxfp4"});
+    desk.lora = Lora::new([(module, [2, 32])], 2, 1);
+    desk.put("base", &model.save());
+    desk.put("adapter", &desk.lora.peft());
+    for options in ["", " --dequantize --overwrite"] {
+        desk.run(&format!("{FUSE}{options}")).says(&[]);
+        desk.run(VERIFY).says(&["out is the model"]);
+    }
 }

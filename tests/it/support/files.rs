@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use lorafuse::{DType, Tensor, WeightMap};
@@ -159,6 +160,10 @@ pub fn read_model(folder: impl AsRef<Path>) -> WeightMap {
         }
     }
     map
+}
+
+pub fn set_mode(path: impl AsRef<Path>, mode: u32) {
+    fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
 }
 
 pub fn read_json(path: impl AsRef<Path>) -> Value {

@@ -6,8 +6,10 @@
 mod array;
 mod draft;
 mod files;
+pub mod gguf;
 mod models;
 mod packed;
+#[cfg(target_os = "linux")]
 mod process;
 
 pub use array::*;

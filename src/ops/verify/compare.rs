@@ -1,0 +1,192 @@
+//! One pass over some rows of a fused weight, beside the values that they should have.
+
+use std::ops::Range;
+
+use super::tolerance::{ARITHMETIC, Tolerance};
+use super::weight::{Weight, pieces};
+use crate::common::error::Result;
+use crate::common::extremes::{greater, largest};
+use crate::exec::RunOptions;
+use crate::plan::step::Edit;
+use crate::update::factor::cache::Cache;
+use crate::update::reference::Product;
+
+/// What all comparisons of one verification share.
+pub struct Context<'a> {
+    pub cache: Cache,
+    pub options: &'a RunOptions,
+}
+
+/// Rows that have the same edits: all of a weight's, or one expert's.
+#[derive(Clone)]
+pub struct Comparison<'a> {
+    /// The base's key.
+    pub name: String,
+    pub source: Weight<'a>,
+    /// The base's tensor, if the source is an adapter's replacement for it.
+    pub replaced: Option<Weight<'a>>,
+    pub fused: Weight<'a>,
+    pub is_bystander: bool,
+    pub rows: Range<usize>,
+    pub cols: usize,
+    pub edits: Vec<Edit>,
+}
+
+/// The value that is furthest past its bound.
+#[derive(Clone, Copy, Default)]
+pub struct Worst {
+    /// In the flattened weight.
+    pub position: usize,
+    pub found: f64,
+    pub expected: f64,
+    excess: f64,
+}
+
+/// Sums over the values, with `D` the update and `e` the fused value less the exact one.
+#[derive(Default)]
+pub struct Tally {
+    /// How many are past their bounds.
+    pub wrong: usize,
+    pub worst: Worst,
+    /// Whether any is not the source's.
+    pub is_changed: bool,
+    /// Of the exact values, squared.
+    pub size: f64,
+    /// `D²`
+    pub update: f64,
+    /// `e²`
+    pub error: f64,
+    /// `e D`
+    pub drift: f64,
+    /// Of the bounds, squared.
+    pub allowed: f64,
+    /// The variance that unbiased rounding gives `drift`.
+    pub variance: f64,
+}
+
+impl Tally {
+    /// `None` if the update is no more than the error of f32, as an untrained DoRA's is.
+    pub fn retained(&self) -> Option<f64> {
+        let is_measurable = self.update > self.size * (ARITHMETIC / 8.0).powi(2);
+        Some(1.0 + self.drift / self.update).filter(|share| is_measurable && share.is_finite())
+    }
+
+    /// The standard deviation of `retained`.
+    pub fn noise(&self) -> f64 {
+        self.variance.sqrt() / self.update
+    }
+
+    fn add_row(&mut self, first: usize, [old, new, found, bounds, steps]: [&[f64]; 5]) {
+        let values = old.iter().zip(new).zip(found).zip(bounds.iter().zip(steps));
+        let (mut sums, mut is_changed, mut is_within) = ([0.0; 6], false, true);
+        for (((old, new), found), (bound, step)) in values {
+            let (update, error) = (new - old, found - new);
+            // Random rounding moves a value off its grid point with a probability of `D / step`,
+            // which gives the first estimate of the variance. If the tool chose a new grid, the
+            // error does not depend on `D`, and the observed error is the second estimate.
+            let moved = -greater(-update.abs(), -step / 4.0) * step;
+            let seen = -greater(-error * error, -step * step);
+            let energy = update * update;
+            let variance = energy * greater(moved, seen);
+            let terms = [new * new, energy, error * error, error * update, bound * bound, variance];
+            sums = std::array::from_fn(|at| sums[at] + terms[at]);
+            is_changed |= found != old;
+            is_within &= error.abs() < *bound;
+        }
+        let Self { size, update, error, drift, allowed, variance, .. } = self;
+        let totals = [size, update, error, drift, allowed, variance];
+        totals.into_iter().zip(sums).for_each(|(total, sum)| *total += sum);
+        self.is_changed |= is_changed;
+        if !is_within {
+            for (at, ((expected, found), bound)) in new.iter().zip(found).zip(bounds).enumerate() {
+                self.check(first + at, *found, *expected, *bound);
+            }
+        }
+    }
+
+    fn check(&mut self, position: usize, found: f64, expected: f64, bound: f64) {
+        // Masks hold infinities, which are right only if they are carried.
+        if found == expected || (found.is_nan() && expected.is_nan()) {
+            return;
+        }
+        let excess = (found - expected).abs() - bound;
+        let excess = if excess.is_nan() { f64::INFINITY } else { excess };
+        self.wrong += usize::from(excess > 0.0);
+        if excess > self.worst.excess {
+            self.worst = Worst { position, found, expected, excess };
+        }
+    }
+}
+
+impl Comparison<'_> {
+    pub fn count(&self) -> usize {
+        self.rows.len() * self.cols
+    }
+
+    /// The size of the fused values that it reads.
+    pub fn bytes(&self) -> u64 {
+        self.fused.storage.bytes(&[self.rows.len(), self.cols])
+    }
+
+    /// The same comparison with every update transposed. Unless its rows are a whole square matrix,
+    /// the caller must transpose the weights too.
+    pub fn with_edits_flipped(mut self) -> Self {
+        self.edits.iter_mut().for_each(|edit| edit.transposed = !edit.transposed);
+        self
+    }
+
+    pub fn tally(&self, Context { cache, options }: &Context) -> Result<Tally> {
+        let Self { source, fused, cols, .. } = self;
+        let tolerance = if self.is_bystander && source.is_stored_like(fused) {
+            Tolerance::exact()
+        } else {
+            let base = self.replaced.as_ref().unwrap_or(source).storage.real();
+            Tolerance::new(source.storage, base, fused.storage, &self.edits)
+        };
+        let blocks = || {
+            let ranges = pieces(self.rows.clone(), source.block_size() / cols);
+            ranges.map(|rows| {
+                options.proceed()?;
+                Ok((rows.clone(), source.rows(rows, *cols)?))
+            })
+        };
+        let references = self.edits.iter().map(|edit| {
+            let mut weight =
+                blocks().map(|block| block.map(|(rows, old)| (edit.own_rows(rows), old)));
+            let usage = edit.usage(*cols, cache);
+            let product = edit.update.plain_lora().map(|it| Product::new(it, usage.scale, usage));
+            Ok((edit, edit.update.reference(usage, &mut weight)?, product.transpose()?))
+        });
+        let references = references.collect::<Result<Vec<_>>>()?;
+
+        let mut tally = Tally::default();
+        let [mut new, mut bounds, mut steps] = [(); 3].map(|()| vec![0.0; *cols]);
+        for block in blocks() {
+            let (block, old) = block?;
+            let found = fused.rows(block.clone(), *cols)?;
+            let changes = references.iter().map(|(edit, reference, product)| {
+                let rows = edit.own_rows(block.clone());
+                let terms = product.as_ref().map(|product| product.term_sizes(rows.clone()));
+                Ok((edit.strength, reference(rows, &old)?, terms.transpose()?))
+            });
+            let changes = changes.collect::<Result<Vec<_>>>()?;
+            for (at, row) in block.enumerate() {
+                let span = at * cols..(at + 1) * cols;
+                let (old, found) = (&old[span.clone()], &found[span.clone()]);
+                new.copy_from_slice(old);
+                // Each adapter's change, and each rank within it, is rounded even if they cancel in
+                // the sum. So the tolerance follows their sizes, and not the size of the sum.
+                let mut size = 0.0;
+                for (strength, change, terms) in &changes {
+                    let change = &change[span.clone()];
+                    let terms = terms.as_ref().map_or(0.0, |terms| terms[at]);
+                    size += strength.abs() * greater(largest(change), terms);
+                    new.iter_mut().zip(change).for_each(|(sum, change)| *sum += strength * change);
+                }
+                tolerance.row(old, &new, size, &mut bounds, &mut steps);
+                tally.add_row(row * cols, [old, &new, found, &bounds, &steps]);
+            }
+        }
+        Ok(tally)
+    }
+}

@@ -1,0 +1,176 @@
+//! Finds each weight of a plan in a fused checkpoint, which another tool may have rearranged.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::compare::Comparison;
+use super::outcome::{Finding, FindingKind as Kind};
+use super::weight::Weight;
+use crate::codec::weight_of;
+use crate::common::error::Result;
+use crate::common::{limits, names};
+use crate::container::Checkpoint;
+use crate::family::conv1d::is_projection;
+use crate::plan::Plan;
+use crate::plan::place::layout::Layout;
+use crate::plan::place::layout::LayoutGuard;
+use crate::plan::place::resolve::Index;
+use crate::plan::step::{Edit, Source, Step};
+use crate::plan::tying::Ties;
+
+/// What models compute when they start. Old checkpoints store these, and tools drop them.
+const BUFFERS: [&str; 8] = [
+    "attn.bias",
+    "attention.bias",
+    "crossattention.bias",
+    "masked_bias",
+    "causal_mask",
+    "rotary_emb.inv_freq",
+    "position_ids",
+    "token_type_ids",
+];
+
+#[derive(Default)]
+pub struct Pairing<'a> {
+    pub comparisons: Vec<Comparison<'a>>,
+    pub findings: Vec<Finding>,
+    /// Those that only one side stores.
+    pub buffers: Vec<String>,
+}
+
+impl<'a> Pairing<'a> {
+    pub fn of(plan: &'a Plan, base: &'a Checkpoint, fused: &'a Checkpoint) -> Result<Self> {
+        let (catalog, mut pairing) = (fused.catalog(), Self::default());
+        // A plan carries an untouched quantized weight as three tensors.
+        let steps =
+            plan.steps.iter().filter(|step| weight_of(&plan.base, &step.name) == *step.name);
+        let steps: BTreeMap<_, _> = steps.map(|step| (&*step.name, step)).collect();
+        let mut unclaimed: BTreeSet<_> = catalog
+            .names()
+            .filter(|key| weight_of(catalog, key) == *key && !steps.contains_key(key))
+            .filter(|key| !(plan.is_stage() && catalog.is_absent(key)))
+            .collect();
+        let index = Index::new(catalog);
+        let mut find = |name: &str| {
+            if steps.contains_key(name) && catalog.has(name) {
+                return Some(name.to_owned());
+            }
+            let key = index.resolver().key(name).ok().flatten()?;
+            unclaimed.remove(&*key).then(|| key.to_string())
+        };
+
+        // A tied tensor may be stored under its leader's name alone, or under both.
+        let ties = Ties::of(&plan.base);
+        let leaders: BTreeMap<_, _> = ties.followers().filter(|_| !plan.report.is_untied).collect();
+        for (name, step) in &steps {
+            match find(name) {
+                Some(key) => pairing.add(name, step, base, fused, &key)?,
+                None if leaders.contains_key(name) => {}
+                None if step.edits.is_empty() && is_buffer(name, &step.shape) => {
+                    pairing.buffers.push(name.to_string());
+                }
+                None => {
+                    let what = "is missing from the fused checkpoint";
+                    pairing.findings.push(Finding::new(Kind::MissingTensor, name, what));
+                }
+            }
+        }
+        for (name, leader) in leaders.iter().filter(|(name, _)| !steps.contains_key(*name)) {
+            if let Some(step) = steps.get(leader)
+                && let Some(key) = find(name)
+            {
+                pairing.add(name, step, base, fused, &key)?;
+            }
+        }
+        for key in unclaimed {
+            if is_buffer(key, catalog.shape(key).unwrap_or_default()) {
+                pairing.buffers.push(key.into());
+            } else {
+                let what = "comes from neither the base nor an adapter";
+                pairing.findings.push(Finding::new(Kind::ExtraTensor, key, what));
+            }
+        }
+        Ok(pairing)
+    }
+
+    fn add(
+        &mut self,
+        name: &str,
+        step: &'a Step,
+        base: &'a Checkpoint,
+        checkpoint: &'a Checkpoint,
+        key: &str,
+    ) -> Result<()> {
+        let (source, replaced) = match &step.source {
+            Source::Base(origin) => (Weight::open(base, origin)?, None),
+            Source::Saved(tensor) => (Weight::dense(tensor), Weight::open(base, &step.name).ok()),
+        };
+        let mut refuse = |kind, what: String| {
+            self.findings.push(Finding::new(kind, name, what));
+            Ok(())
+        };
+        let fused = match Weight::open(checkpoint, key) {
+            Ok(fused) => fused,
+            Err(error) => {
+                return refuse(Kind::NotCompared, format!("cannot be read: {}", error.marked()));
+            }
+        };
+        let is_conv1d = |checkpoint: &Checkpoint| {
+            LayoutGuard::of(checkpoint.catalog()).layout() == Layout::Conv1d
+        };
+        let is_flipped = is_projection(name)
+            && source.shape.len() == 2
+            && step.rows() > 0
+            && is_conv1d(base) != is_conv1d(checkpoint);
+        // The comparison is done in the fused weight's orientation, since its quantization groups
+        // lie along its rows.
+        let orient = |weight: Weight<'a>| if is_flipped { weight.transposed() } else { weight };
+        let (source, replaced) = (orient(source), replaced.map(orient));
+        if source.shape != fused.shape {
+            let what = format!("is {:?}, and should be {:?}", fused.shape, source.shape);
+            return refuse(Kind::WrongShape, what);
+        }
+        let is_grouped = source.storage.is_quantized() || fused.storage.is_quantized();
+        let cols = match source.shape.last() {
+            Some(cols) if is_flipped || (is_grouped && step.edits.is_empty()) => *cols,
+            _ => step.cols,
+        }
+        .max(1);
+        if cols > limits::ROW_LENGTH || (is_flipped && step.shape[1] > limits::ROW_LENGTH) {
+            return refuse(Kind::NotCompared, "has rows past the limit on their length".into());
+        }
+
+        let rows = 0..source.shape.iter().product::<usize>() / cols;
+        let whole = Comparison {
+            name: name.into(),
+            is_bystander: step.edits.is_empty() && matches!(step.source, Source::Base(_)),
+            edits: Vec::new(),
+            source,
+            replaced,
+            fused,
+            rows: rows.clone(),
+            cols,
+        };
+        if is_flipped || rows.is_empty() {
+            let edits = step.edits.iter().map(|edit| Edit { rows: rows.clone(), ..edit.clone() });
+            self.comparisons
+                .push(Comparison { edits: edits.collect(), ..whole }.with_edits_flipped());
+            return Ok(());
+        }
+        // Each expert is judged alone, or one that was skipped would vanish among the others.
+        let boundaries = step.edits.iter().flat_map(|edit| [edit.rows.start, edit.rows.end]);
+        let boundaries = Vec::from_iter(boundaries.chain([0, rows.end]).collect::<BTreeSet<_>>());
+        for run in boundaries.windows(2) {
+            let edits = step.edits.iter().filter(|edit| edit.rows.contains(&run[0])).cloned();
+            let (rows, edits) = (run[0]..run[1], edits.collect());
+            self.comparisons.push(Comparison { rows, edits, ..whole.clone() });
+        }
+        Ok(())
+    }
+}
+
+fn is_buffer(key: &str, shape: &[usize]) -> bool {
+    // GPT-2 calls its attention mask `bias`. The mask has four axes, and a layer's real bias has
+    // one.
+    BUFFERS.iter().any(|end| names::ends_with(key, end))
+        && (names::leaf(key) != "bias" || shape.len() == 4)
+}

@@ -1,0 +1,211 @@
+//! Updates for a weight that was converted after training, so that its values have moved or changed.
+//!
+//! They work on the terms of other updates, so every kind can follow such a conversion.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::factor::dense::{Dense, add_scaled};
+use super::factor::matrix::Matrix;
+use super::factor::pair::Left;
+use super::reference::{self, Blocks, Reference, combine};
+use super::term::{Add, Block, Product, Sums, Term};
+use super::{Update, Usage};
+use crate::common::error::Result;
+
+/// An update of a weight whose stored rows, or else columns, are in another order.
+#[derive(Debug)]
+pub struct Reordered {
+    pub update: Arc<dyn Update>,
+    /// For each stored row or column, the one that `update` means.
+    pub sources: Arc<[usize]>,
+    pub by_row: bool,
+}
+
+/// The order that undoes this one.
+pub fn inverse(sources: &[usize]) -> Vec<usize> {
+    let mut inverse = vec![0; sources.len()];
+    sources.iter().enumerate().for_each(|(at, source)| inverse[*source] = at);
+    inverse
+}
+
+/// Puts each row of `values` into an order.
+fn reorder<T: Copy>(values: &[T], sources: &[usize]) -> Vec<T> {
+    values.chunks(sources.len()).flat_map(|row| sources.iter().map(|at| row[*at])).collect()
+}
+
+impl Reordered {
+    fn product(
+        &self,
+        Product { left, mut right, scale }: Product,
+        usage: Usage,
+    ) -> Result<Product> {
+        if !self.by_row {
+            right.values = reorder(&right.values, &self.sources);
+            return Ok(Product { left, right, scale });
+        }
+        let all = left.rows(0..self.sources.len(), usage.cache)?;
+        let values = self.sources.iter().flat_map(|at| all.row(*at)).copied().collect();
+        Ok(Product { left: Left::Held(Dense { values, ..all }), right, scale })
+    }
+
+    /// Reorders a vector that has a value for each row or for each column, if that is what moves.
+    fn vector<T: Copy>(&self, values: Vec<T>, by_row: bool) -> Vec<T> {
+        if by_row == self.by_row { reorder(&values, &self.sources) } else { values }
+    }
+
+    /// Has the update work out each row of a block by itself, wherever that row comes from.
+    fn row_by_row(&self, add: Add, cols: usize) -> Add {
+        let (sources, by_row) = (self.sources.clone(), self.by_row);
+        Box::new(move |block| {
+            for (at, row) in block.rows.clone().enumerate() {
+                let (source, mut own) =
+                    (if by_row { sources[row] } else { row }, Sums::new(1, cols));
+                let products = block.products.iter().map(|values| &values[at * cols..][..cols]);
+                let (rows, products) = (source..source + 1, &Vec::from_iter(products));
+                add(&mut Block { rows, products, cache: block.cache, sums: &mut own })?;
+                if let Some(gains) = own.row_gains {
+                    block.sums.row_gains()[at] += gains[0] - 1.0;
+                }
+                if let Some(Dense { values, .. }) = own.extra {
+                    let values = if by_row { values } else { reorder(&values, &sources) };
+                    add_scaled(block.sums.extra()?.row_mut(at), 1.0, &values);
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+impl Update for Reordered {
+    fn name(&self) -> &'static str {
+        self.update.name()
+    }
+
+    fn shape(&self) -> [Option<usize>; 2] {
+        self.update.shape()
+    }
+
+    fn rank(&self) -> Option<usize> {
+        self.update.rank()
+    }
+
+    fn tensor(&self) -> &Matrix {
+        self.update.tensor()
+    }
+
+    fn is_untrained(&self) -> Option<bool> {
+        self.update.is_untrained()
+    }
+
+    fn term(&self, usage: Usage) -> Result<Term> {
+        Ok(match self.update.term(usage)? {
+            Term::Product(product) => Term::Product(self.product(product, usage)?),
+            Term::Rescaled { product, magnitudes, by_row, strength } => Term::Rescaled {
+                product: self.product(product, usage)?,
+                magnitudes: self.vector(magnitudes, by_row),
+                by_row,
+                strength,
+            },
+            Term::ColumnGains(gains) => Term::ColumnGains(self.vector(gains, false)),
+            Term::PerBlock(products, add) => {
+                // Columns are moved afterwards, in what the function adds.
+                let moved = |it| if self.by_row { self.product(it, usage) } else { Ok(it) };
+                let products = products.into_iter().map(moved).collect::<Result<_>>()?;
+                Term::PerBlock(products, self.row_by_row(add, usage.cols))
+            }
+        })
+    }
+
+    fn reference<'a>(&'a self, usage: Usage<'a>, weight: Blocks) -> Result<Reference<'a>> {
+        let back = if self.by_row { Vec::from_iter(0..usage.cols) } else { inverse(&self.sources) };
+        // Each stored row, as the row and the values that the update means.
+        let originals = move |rows: Range<usize>, old: &[f64]| {
+            let original = |(row, old): (usize, &[f64])| {
+                let row = if self.by_row { self.sources[row] } else { row };
+                (row..row + 1, back.iter().map(|at| old[*at]).collect::<Vec<_>>())
+            };
+            Vec::from_iter(rows.zip(old.chunks(usage.cols)).map(original))
+        };
+        let mut weight = weight.flat_map(|block| match block {
+            Ok((rows, old)) => originals(rows, &old).into_iter().map(Ok).collect(),
+            Err(error) => vec![Err(error)],
+        });
+        let change = self.update.reference(usage, &mut weight)?;
+        drop(weight);
+        Ok(Box::new(move |rows, old| {
+            let mut values = Vec::with_capacity(old.len());
+            for (row, old) in originals(rows, old) {
+                let new = change(row, &old)?;
+                let source = |col: usize| if self.by_row { col } else { self.sources[col] };
+                values.extend((0..usage.cols).map(|col| new[source(col)]));
+            }
+            Ok(values)
+        }))
+    }
+
+    fn is_product(&self) -> bool {
+        self.update.is_product()
+    }
+
+    fn replaces_weight(&self) -> bool {
+        self.update.replaces_weight()
+    }
+
+    fn fits_transposed(&self, size: usize) -> bool {
+        self.update.fits_transposed(size)
+    }
+
+    fn weight_roundings(&self) -> u8 {
+        self.update.weight_roundings()
+    }
+}
+
+/// A whole vector of an adapter, which takes the weight's place once a function has been applied to
+/// each of its values.
+#[derive(Debug)]
+pub struct Mapped(pub Matrix, pub fn(f64) -> f64);
+
+impl Update for Mapped {
+    fn name(&self) -> &'static str {
+        "a whole tensor"
+    }
+
+    fn shape(&self) -> [Option<usize>; 2] {
+        [Some(self.0.rows), Some(self.0.cols)]
+    }
+
+    fn rank(&self) -> Option<usize> {
+        None
+    }
+
+    fn tensor(&self) -> &Matrix {
+        &self.0
+    }
+
+    fn is_untrained(&self) -> Option<bool> {
+        None
+    }
+
+    fn term(&self, usage: Usage) -> Result<Term> {
+        let (values, function, strength) = (self.0.clone(), self.1, usage.strength);
+        Ok(Term::per_block(move |block| {
+            let saved = values.row_range(block.rows.clone()).read(block.cache)?.values;
+            let new = Vec::from_iter(saved.into_iter().map(|value| function(value.into()) as f32));
+            add_scaled(&mut block.sums.extra()?.values, strength as f32, &new);
+            block.sums.row_gains().iter_mut().for_each(|gain| *gain -= strength);
+            Ok(())
+        }))
+    }
+
+    fn reference<'a>(&'a self, usage: Usage<'a>, _: Blocks) -> Result<Reference<'a>> {
+        Ok(Box::new(move |rows, old| {
+            let new = reference::read(&self.0.row_range(rows), usage)?.into_iter().map(self.1);
+            Ok(combine(new.collect(), old, |new, old| new - old))
+        }))
+    }
+
+    fn replaces_weight(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,7 @@
+//! The small matrices that updates are made of.
+
+pub mod cache;
+pub mod dense;
+pub mod matrix;
+pub mod pair;
+pub mod sum;
