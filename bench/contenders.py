@@ -1,21 +1,44 @@
 """The command line of everything that is timed."""
 
+import os
+import shlex
 import sys
 from pathlib import Path
 
-from timing import Command, Exporter
+from timing import Command, Exporter, execute
 
 PEERS: Command = [sys.executable, Path(__file__).with_name("peers.py")]
-COPY = "`cp -r` + `sync`"
+COPY = "the fastest copy"
+CP = "`cp -r` + `sync`"
 
 
-def copy(model: Path) -> Exporter:
-    return Exporter(COPY, ["cp", "-r", model], [model])
+def compiled(name: str, work: Path, *flags: str) -> Path:
+    """Builds one of this folder's C++ programs, with the compiler that building lorafuse needs."""
+    program, source = work / name, Path(__file__).with_name(f"{name}.cpp")
+    compiler = shlex.split(os.environ.get("CXX", "c++"))
+    execute([*compiler, "-std=c++20", "-O3", "-pthread", source, *flags, "-o", program])
+    return program
+
+
+def copy(model: Path, work: Path) -> Exporter:
+    return Exporter(COPY, [compiled("fastest_copy", work), model], [model])
+
+
+def cp(model: Path) -> Exporter:
+    return Exporter(CP, ["cp", "-r", model], [model])
 
 
 def lorafuse(binary: Path, model: Path, adapter: Path, name: str = "lorafuse") -> Exporter:
     command: Command = [binary, "fuse", "--model", model, "--adapter", adapter, "--output"]
     return Exporter(name, command, [model, adapter])
+
+
+def with_avx2(exporter: Exporter) -> list[Exporter]:
+    """The same command held to AVX2, if this machine would otherwise give it AVX-512."""
+    if "avx512vl" not in Path("/proc/cpuinfo").read_text():
+        return []
+    command: Command = ["env", "LORAFUSE_DISABLE_AVX512=1", *exporter.command]
+    return [Exporter(f"{exporter.name}, AVX2", command, exporter.inputs)]
 
 
 def peft(model: Path, adapter: Path) -> Exporter:

@@ -1,5 +1,6 @@
 """The sections that time `lorafuse fuse` writing a checkpoint."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ import report
 import spot_check
 import tensor_files
 import timing
-from contenders import COPY
+from contenders import COPY, CP
 from fixtures import BITS, GROUP_SIZE, Fixtures
 from settings import Settings
 from tensor_files import Array
@@ -20,19 +21,32 @@ RANK = 16
 GROWTH = 10
 
 
-def _comparison(runs: dict[str, list[Run]]) -> None:
+def comparison(runs: dict[str, list[Run]]) -> None:
     report.table(
-        ["Tool", "Time", "Over `cp`", "Over lorafuse", "Peak memory"],
+        ["Tool", "Time", "Best over the fastest copy's best", "Over lorafuse", "Peak memory"],
         (
             [
                 name,
                 report.seconds(own),
-                report.time_ratio(own, runs[COPY]),
+                report.ratio(timing.best_seconds(own), timing.best_seconds(runs[COPY])),
                 report.time_ratio(own, runs["lorafuse"]),
                 report.peak(own),
             ]
             for name, own in runs.items()
         ),
+    )
+
+
+def _floor(fixtures: Fixtures, rank: int, runs: dict[str, list[Run]]) -> str:
+    """The least time that the low-rank products could take on this machine."""
+    program = contenders.compiled("peak", fixtures.work, "-march=native", "-ffp-contract=fast")
+    peak = float(timing.execute([program])) * len(os.sched_getaffinity(0))
+    count = rank * sum(rows * cols for rows, cols in fixtures.shape.targets().values())
+    return (
+        f"The update is {count / 1e9:.1f} billion multiply-adds. At one processor's peak rate on "
+        f"every processor, {peak / 1e9:.0f} billion a second, they take {count / peak:.2f} s. "
+        f"lorafuse's best run takes "
+        f"{report.ratio(timing.best_seconds(runs['lorafuse']), count / peak)} that."
     )
 
 
@@ -45,19 +59,21 @@ def _race_lora(
     settings: Settings,
     fixtures: Fixtures,
     rank: int,
+    others: Sequence[Exporter] = (),
     peers: Sequence[Exporter] = (),
     prepare: Callable[[Iterable[Path]], None] = timing.warm,
 ) -> tuple[dict[str, list[Run]], str]:
-    """The runs of cp, lorafuse and the peers on a dense model, and the spot check's findings."""
+    """The runs on a dense model, and the spot check's findings. The peers run only once."""
     model, adapter = fixtures.model(), fixtures.adapter("peft", rank)
     base = spot_check.sample(fixtures.shape, model)
     samples: dict[str, Array] = {"numpy": spot_check.reference(fixtures.shape, model, adapter)}
 
     def keep_sample(exporter: Exporter, output: Path) -> None:
-        if exporter.name != COPY:
+        if exporter.name not in (COPY, CP):
             samples[exporter.name] = spot_check.sample(fixtures.shape, output)
 
-    fast = [contenders.copy(model), contenders.lorafuse(settings.binary, model, adapter)]
+    fuse = contenders.lorafuse(settings.binary, model, adapter)
+    fast = [contenders.copy(model, fixtures.work), fuse, *others]
     runs = timing.race(fast, fixtures.work, settings.repeat, keep_sample, prepare)
     runs |= timing.race(peers, fixtures.work, 1, keep_sample, prepare)
     ours = samples.pop("lorafuse")
@@ -73,10 +89,12 @@ def export(settings: Settings) -> None:
         if settings.peers:
             mlx_adapter = fixtures.adapter("mlx", rank)
             peers = [contenders.peft(model, adapter), contenders.mlx_lm(model, mlx_adapter)]
-        runs, findings = _race_lora(settings, fixtures, rank, peers)
+        fuse = contenders.lorafuse(settings.binary, model, adapter)
+        others = [*contenders.with_avx2(fuse), contenders.cp(model)]
+        runs, findings = _race_lora(settings, fixtures, rank, others, peers)
         report.paragraph(f"## Export, bf16, rank {rank}")
-        _comparison(runs)
-        report.paragraph(f"{_sizes(model, adapter)} {findings}")
+        comparison(runs)
+        report.paragraph(f"{_sizes(model, adapter)} {findings} {_floor(fixtures, rank, runs)}")
 
 
 def dora(settings: Settings) -> None:
@@ -124,7 +142,7 @@ def scale(settings: Settings) -> None:
     results = {f: _race_lora(settings, f, RANK, prepare=timing.evict)[0] for f in (small, large)}
     report.paragraph(f"## Export at {GROWTH} times the size, rank {RANK}, from a cold page cache")
     report.table(
-        ["Model", "Adapter", COPY, "lorafuse", "Over `cp`", "Peak memory"],
+        ["Model", "Adapter", "The fastest copy", "lorafuse", "Over the copy", "Peak memory"],
         (
             [
                 report.megabytes(tensor_files.size(fixtures.model())),
@@ -141,7 +159,7 @@ def scale(settings: Settings) -> None:
     growth = timing.peak_bytes(after["lorafuse"]) - timing.peak_bytes(before["lorafuse"])
     report.paragraph(
         f"On the large model lorafuse takes "
-        f"{report.time_ratio(after['lorafuse'], before['lorafuse'])} as long, and `cp` "
+        f"{report.time_ratio(after['lorafuse'], before['lorafuse'])} as long, and the copy "
         f"{report.time_ratio(after[COPY], before[COPY])}. "
         f"lorafuse's peak memory changes by {growth / 1e6:+,.0f} MB."
     )
@@ -154,20 +172,22 @@ def quantized(settings: Settings) -> None:
     findings = []
 
     def check(exporter: Exporter, output: Path) -> None:
-        if exporter.name == COPY:
+        if exporter.name in (COPY, CP):
             return
         share = spot_check.retained(fixtures.shape, model, same_factors, output)
-        if exporter.name == "lorafuse" and not abs(share - 1) <= spot_check.TOLERANCE:
-            raise SystemExit(f"lorafuse's quantised output retains {share:.2f} of the update")
+        if exporter.name.startswith("lorafuse") and not abs(share - 1) <= spot_check.TOLERANCE:
+            raise SystemExit(f"lorafuse's quantized output retains {share:.2f} of the update")
         findings.append(f"{exporter.name} {share:.2f}")
 
-    fast = [contenders.copy(model), contenders.lorafuse(settings.binary, model, adapter)]
+    fuse = contenders.lorafuse(settings.binary, model, adapter)
+    copy = contenders.copy(model, fixtures.work)
+    fast = [copy, fuse, *contenders.with_avx2(fuse), contenders.cp(model)]
     runs = timing.race(fast, fixtures.work, settings.repeat, check)
     if settings.peers:
         runs |= timing.race([contenders.mlx_lm(model, adapter)], fixtures.work, 1, check)
     report.paragraph(f"## Export, {BITS} bits in groups of {GROUP_SIZE}, rank {RANK}")
-    _comparison(runs)
+    comparison(runs)
     report.paragraph(
         f"{_sizes(model, adapter)} Share of the update retained in three output tensors: "
-        f"{', '.join(findings)}."
+        f"{'; '.join(findings)}. {_floor(fixtures, RANK, runs)}"
     )

@@ -68,7 +68,7 @@ class Shape:
         }
 
     def weight_bytes(self) -> int:
-        return sum(entry.size for entry in _weights(self))
+        return sum(entry.size for entry in weights(self))
 
 
 @dataclass(frozen=True)
@@ -79,25 +79,30 @@ class Fixtures:
     shape: Shape
 
     def model(self) -> Path:
-        return self._cached("model", partial(_write_model, self.shape))
+        return self.cached("model", partial(_write_model, self.shape))
 
     def has_model(self) -> bool:
         return self._path("model").exists()
 
     def quantized_model(self) -> Path:
-        return self._cached(f"model-{BITS}bit", partial(_write_quantized, self.model()))
+        return self.cached(f"model-{BITS}bit", partial(_write_quantized, self.model()))
 
     def adapter(self, form: Form, rank: int) -> Path:
         """All forms of one rank hold the same factors."""
         if form == "mlx":
-            return self._cached(f"mlx-r{rank}", partial(_write_mlx, self.shape, rank))
+            return self.cached(f"mlx-r{rank}", partial(_write_mlx, self.shape, rank))
         dora = form == "dora"
-        return self._cached(f"{form}-r{rank}", partial(_write_peft, self.shape, rank, dora))
+        return self.cached(f"{form}-r{rank}", partial(_write_peft, self.shape, rank, dora))
+
+    def narrow_adapter(self, rank: int, projections: tuple[str, ...]) -> Path:
+        """The PEFT adapter's factors for these projections alone, such as `q_proj`."""
+        write = partial(_write_peft, self.shape, rank, False, only=projections)
+        return self.cached(f"peft-r{rank}-{'-'.join(projections)}", write)
 
     def _path(self, name: str) -> Path:
         return self.work / self.shape.name / name
 
-    def _cached(self, name: str, write: Callable[[Path], None]) -> Path:
+    def cached(self, name: str, write: Callable[[Path], None]) -> Path:
         path = self._path(name)
         if not path.exists():
             print(f"generating {path}", file=sys.stderr)
@@ -110,7 +115,7 @@ class Fixtures:
         return path
 
 
-def _normal(name: str, dtype: str, shape: tuple[int, ...], std: float, mean: float = 0) -> Entry:
+def normal(name: str, dtype: str, shape: tuple[int, ...], std: float, mean: float = 0) -> Entry:
     def blocks() -> Iterator[Array]:
         random = np.random.default_rng(zlib.crc32(name.encode()))
         count = math.prod(shape)
@@ -124,15 +129,15 @@ def _write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
 
 
-def _weights(shape: Shape) -> list[Entry]:
+def weights(shape: Shape) -> list[Entry]:
     matrices = {"model.embed_tokens": (shape.vocabulary, shape.hidden), **shape.targets()}
     norms = ["model.norm"] + [
         f"model.layers.{layer}.{name}_layernorm"
         for layer in range(shape.layers)
         for name in ("input", "post_attention")
     ]
-    entries = [_normal(f"{name}.weight", "BF16", s, WEIGHT_STD) for name, s in matrices.items()]
-    entries += [_normal(f"{name}.weight", "BF16", (shape.hidden,), 0.1, 1) for name in norms]
+    entries = [normal(f"{name}.weight", "BF16", s, WEIGHT_STD) for name, s in matrices.items()]
+    entries += [normal(f"{name}.weight", "BF16", (shape.hidden,), 0.1, 1) for name in norms]
     # In name order, as the safetensors library lays out tensors of one dtype.
     return sorted(entries, key=lambda entry: entry.name)
 
@@ -140,7 +145,7 @@ def _weights(shape: Shape) -> list[Entry]:
 def _write_model(shape: Shape, directory: Path) -> None:
     directory.mkdir()
     shards: list[list[Entry]] = []
-    for entry in _weights(shape):
+    for entry in weights(shape):
         if not shards or sum(held.size for held in shards[-1]) + entry.size > SHARD_BYTES:
             shards.append([])
         shards[-1].append(entry)
@@ -205,21 +210,26 @@ def _factors(module: str, rows: int, columns: int, rank: int) -> tuple[Entry, En
     a_std = 1 / math.sqrt(3 * columns)
     b_std = UPDATE_SHARE * WEIGHT_STD / (SCALE * math.sqrt(rank) * a_std)
     return (
-        _normal(peft_key(module, "lora_A.weight"), "F32", (rank, columns), a_std),
-        _normal(peft_key(module, "lora_B.weight"), "F32", (rows, rank), b_std),
+        normal(peft_key(module, "lora_A.weight"), "F32", (rank, columns), a_std),
+        normal(peft_key(module, "lora_B.weight"), "F32", (rows, rank), b_std),
     )
 
 
-def _write_peft(shape: Shape, rank: int, dora: bool, directory: Path) -> None:
+def _write_peft(
+    shape: Shape, rank: int, dora: bool, directory: Path, only: tuple[str, ...] = ()
+) -> None:
     directory.mkdir()
+    projections = only or tuple(name.split(".")[-1] for name in shape.projections())
     entries: list[Entry] = []
     for module, (rows, columns) in shape.targets().items():
+        if not module.endswith(projections):
+            continue
         entries += _factors(module, rows, columns, rank)
         if dora:
             # Training starts each magnitude at its row's norm and moves it little.
             norm = WEIGHT_STD * math.sqrt(columns)
             name = peft_key(module, "lora_magnitude_vector")
-            entries.append(_normal(name, "F32", (rows,), norm / 100, norm))
+            entries.append(normal(name, "F32", (rows,), norm / 100, norm))
     tensor_files.write(directory / "adapter_model.safetensors", entries)
     config = {
         "peft_type": "LORA",
@@ -227,7 +237,7 @@ def _write_peft(shape: Shape, rank: int, dora: bool, directory: Path) -> None:
         "r": rank,
         "lora_alpha": SCALE * rank,
         "use_dora": dora,
-        "target_modules": [name.split(".")[-1] for name in shape.projections()],
+        "target_modules": projections,
     }
     _write_json(directory / "adapter_config.json", config)
 

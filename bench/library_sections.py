@@ -1,7 +1,8 @@
-"""The sections that time the library in memory, through the `measure` example."""
+"""The sections that time fusion in memory: the examples `measure` and `engine`, and Python."""
 
 import json
 import statistics
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -97,6 +98,47 @@ def _stages(settings: Settings) -> None:
 def load(settings: Settings) -> None:
     _whole_model(settings)
     _stages(settings)
+
+
+def engine(settings: Settings) -> None:
+    model, adapter = settings.fixtures.model(), settings.fixtures.adapter("peft", RANK)
+    layers = f"0..{settings.fixtures.shape.layers // STAGES}"
+    rows = []
+    for label, stage in (("whole model", []), (f"layers {layers}", [layers])):
+        command: Command = [settings.engine, model, adapter, *stage]
+        runs = [_self_timed(command, [model, adapter]) for _ in range(settings.repeat)]
+        counts = json.loads(runs[0].stdout)
+        held, changed = counts["map_bytes"], counts["changed_bytes"]
+        sizes = (held, changed, timing.peak_bytes(runs), timing.peak_bytes(runs) - held - changed)
+        rows.append([label, report.seconds(runs), *map(report.megabytes, sizes)])
+    report.paragraph(f"## Fuse into an engine's own arrays, bf16, rank {RANK}")
+    report.table(
+        ["Map", "Time", "Its size", "Changed tensors", "Peak memory", "Peak beyond both"], rows
+    )
+    report.paragraph(
+        "The engine loads the arrays with its own MLX, and passes them by handle. The time is that "
+        "of the fusion alone, and the peak is that of the whole process."
+    )
+
+
+def python(settings: Settings) -> None:
+    model, adapter = settings.fixtures.model(), settings.fixtures.adapter("peft", RANK)
+    command: Command = [sys.executable, Path(__file__).with_name("python_load.py"), model]
+    plain, fused = _loads(command, model, adapter, settings.repeat)
+    report.paragraph(f"## Load through Python, bf16, rank {RANK}")
+    report.table(
+        ["Load", "Time", "Over the plain load", "Peak memory", "Above the plain load"],
+        (
+            [
+                name,
+                report.seconds(runs),
+                report.time_ratio(runs, plain),
+                report.peak(runs),
+                report.megabytes(timing.peak_bytes(runs) - timing.peak_bytes(plain)),
+            ]
+            for name, runs in (("`mx.load` + `mx.eval`", plain), ("`lorafuse.load`", fused))
+        ),
+    )
 
 
 def apply(settings: Settings) -> None:

@@ -22,54 +22,85 @@ EXPERTS = 100
 PROJECTIONS = ("gate_proj", "up_proj")
 ADDRESS_SPACE_KIB = 2_000_000
 
+# An adapter's tensors and its config.
+Contents = tuple[list[Entry], dict[str, object]]
+
 
 def _ones(name: str, *shape: int) -> Entry:
     return Entry(name, "F32", shape, lambda: [np.ones(shape, np.float32)])
 
 
-def _mixture(directory: Path, tensors: int) -> Command:
-    """Writes tiny experts and an adapter with a pattern for each, and gives the arguments."""
-    layers = tensors // (EXPERTS * len(PROJECTIONS))
-    modules = [
+def _experts(tensors: int) -> list[str]:
+    return [
         f"model.layers.{layer}.mlp.experts.{expert}.{projection}"
-        for layer in range(layers)
+        for layer in range(tensors // (EXPERTS * len(PROJECTIONS)))
         for expert in range(EXPERTS)
         for projection in PROJECTIONS
     ]
+
+
+def _factors(modules: list[str]) -> list[Entry]:
+    shapes = {"lora_A.weight": (1, 2), "lora_B.weight": (3, 1)}
+    return [_ones(peft_key(m, leaf), *shape) for m in modules for leaf, shape in shapes.items()]
+
+
+def _by_patterns(modules: list[str]) -> Contents:
+    patterns = dict.fromkeys(modules, 1)
+    return _factors(modules), {"r": 2, "target_modules": modules, "rank_pattern": patterns}
+
+
+def _by_parameters(modules: list[str]) -> Contents:
+    return _factors(modules), {"r": 1, "target_parameters": [f"{m}.weight" for m in modules]}
+
+
+def _saved_whole(modules: list[str]) -> Contents:
+    return [_ones(peft_key(m, "weight"), 3, 2) for m in modules], {"modules_to_save": modules}
+
+
+def _on_one_module(modules: list[str]) -> Contents:
+    return _factors(modules[:1]), {"r": 1}
+
+
+# The ways in which a plan can grow.
+AXES = {
+    "Each adapted, and in `target_modules` and `rank_pattern`": _by_patterns,
+    "Each in `target_parameters`": _by_parameters,
+    "Each in `modules_to_save`": _saved_whole,
+    "Only one adapted": _on_one_module,
+}
+
+
+def _mixture(
+    directory: Path, tensors: int, contents: Callable[[list[str]], Contents] = _by_patterns
+) -> Command:
+    """Writes a model of tiny experts and an adapter for it, and gives the arguments."""
+    modules = _experts(tensors)
     base, adapter = directory / "base", directory / "adapter"
     base.mkdir(parents=True)
     adapter.mkdir()
     tensor_files.write(base / "model.safetensors", [_ones(f"{m}.weight", 3, 2) for m in modules])
+    layers = tensors // (EXPERTS * len(PROJECTIONS))
     (base / "config.json").write_text(json.dumps({"num_hidden_layers": layers}))
-    shapes = {"lora_A.weight": (1, 2), "lora_B.weight": (3, 1)}
-    factors = [_ones(peft_key(m, leaf), *shape) for m in modules for leaf, shape in shapes.items()]
-    tensor_files.write(adapter / "adapter_model.safetensors", factors)
-    config = {"r": 2, "lora_alpha": 2, "target_modules": modules}
-    config["rank_pattern"] = dict.fromkeys(modules, 1)
-    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    entries, config = contents(modules)
+    tensor_files.write(adapter / "adapter_model.safetensors", entries)
+    (adapter / "adapter_config.json").write_text(json.dumps({"lora_alpha": 2, **config}))
     return ["check", "--model", base, "--adapter", adapter]
 
 
 def planning(settings: Settings) -> None:
-    counts = (10_000, 100_000)
-    with tempfile.TemporaryDirectory(dir=settings.fixtures.work) as work:
-        lines = {count: _mixture(Path(work) / str(count), count) for count in counts}
-        runs: dict[int, list[timing.Run]] = {count: [] for count in counts}
-        for count in timing.interleaved(counts, settings.repeat):
-            runs[count].append(timing.measure([settings.binary, *lines[count]]))
-    report.paragraph("## Planning, with every tensor adapted")
-    report.table(
-        ["Tensors", "`lorafuse check`", "Over the first", "Peak memory"],
-        (
-            [
-                f"{n:,}",
-                report.seconds(own),
-                report.time_ratio(own, runs[counts[0]]),
-                report.peak(own),
-            ]
-            for n, own in runs.items()
-        ),
-    )
+    few, many = counts = (10_000, 100_000)
+    rows = []
+    for name, contents in AXES.items():
+        with tempfile.TemporaryDirectory(dir=settings.fixtures.work) as work:
+            lines = {n: _mixture(Path(work) / str(n), n, contents) for n in counts}
+            runs: dict[int, list[timing.Run]] = {count: [] for count in counts}
+            for count in timing.interleaved(counts, settings.repeat):
+                runs[count].append(timing.measure([settings.binary, *lines[count]]))
+        times = [report.seconds(runs[count]) for count in counts]
+        growth = report.time_ratio(runs[many], runs[few])
+        rows.append([name, *times, growth, report.peak(runs[many])])
+    report.paragraph("## Planning, with `lorafuse check`")
+    report.table(["Tensors", f"{few:,}", f"{many:,}", "Growth", "Peak memory"], rows)
 
 
 def _header(adapter: Path, text: str) -> None:

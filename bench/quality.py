@@ -7,6 +7,7 @@ Every result is compared with the unmerged model: the 4-bit base plus the adapte
 from __future__ import annotations
 
 import argparse
+import random
 import shutil
 import statistics
 import subprocess
@@ -17,7 +18,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -27,7 +28,7 @@ from quality_texts import TRAINING, UNRELATED
 from quality_weights import Quantized, Weights, read_checkpoint, read_updates, read_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_FILES = ["*config.json", "model.safetensors", "tokenizer.json", "special_tokens_map.json"]
+MODEL_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json")
 MLX_LM = [sys.executable, "-m", "mlx_lm"]
 RECIPES = (
     # Far from converged: its effect is small, so the noise of rounding weighs most here.
@@ -36,7 +37,8 @@ RECIPES = (
     Recipe("medium", rank=8, scale=20, learning_rate=3e-4, layers=16, on_quantized=True),
     Recipe("strong", rank=32, scale=8, learning_rate=1.5e-3, layers=30, on_quantized=True),
 )
-DRAWS = 8
+GROWTH = 0.1
+GROWING = ["--max-growth", str(GROWTH)]
 LORAFUSE_OPTIONS: tuple[list[str], ...] = ([], ["--bits", "8"], ["--dequantize"])
 
 
@@ -54,13 +56,19 @@ def publishing(path: Path) -> Iterator[Path]:
         (Path(staging) / path.name).rename(path)
 
 
-def prepare(work: Path, recipes: list[Recipe]) -> Model:
+def download(name: str, folder: Path) -> None:
+    """Fetches a model from the hub, unless the folder exists."""
+    if not folder.exists():
+        with publishing(folder) as path:
+            for file in MODEL_FILES:
+                hf_hub_download(name, file, local_dir=path)
+
+
+def prepare(work: Path, name: str, recipes: list[Recipe]) -> Model:
     """Makes whatever `work` lacks: the bases, the adapters and mlx-lm's fusions."""
     dense, base = work / "dense", work / "q4"
     work.mkdir(parents=True, exist_ok=True)
-    if not dense.exists():
-        with publishing(dense) as path:
-            snapshot_download(MODEL, allow_patterns=MODEL_FILES, local_dir=path)
+    download(name, dense)
     if not base.exists():
         with publishing(base) as path:
             options = ["--quantize", "--q-bits", "4", "--q-group-size", "64"]
@@ -98,10 +106,10 @@ def fuse(work: Path, adapter: Path, binary: str, options: list[str]) -> Weights:
         return read_weights(output)
 
 
-def redraws(work: Path, name: str, binary: str) -> Iterator[Weights]:
+def redraws(work: Path, name: str, draws: int) -> Iterator[Path]:
     """The same update with other random draws. They depend on the factors, whose signs can flip."""
     factors = load_file(work / name / "adapters.safetensors")
-    for draw in range(1, DRAWS + 1):
+    for draw in range(draws):
         rank = min(min(factor.shape) for factor in factors.values())
         signs = torch.tensor([-1.0 if draw >> bit & 1 else 1.0 for bit in range(rank)])
         flipped = {
@@ -110,7 +118,21 @@ def redraws(work: Path, name: str, binary: str) -> Iterator[Weights]:
         with tempfile.TemporaryDirectory(dir=work) as adapter:
             shutil.copy(work / name / "adapter_config.json", adapter)
             save_file(flipped, Path(adapter) / "adapters.safetensors")
-            yield fuse(work, Path(adapter), binary, [])
+            yield Path(adapter)
+
+
+def widenings(work: Path, adapter: Path, binary: str) -> Iterator[tuple[str, Weights]]:
+    """The default fusion, and two ways to spend the same extra bytes on it."""
+    narrow = fuse(work, adapter, binary, [])
+    yield "`lorafuse fuse`", narrow
+    yield f"`{' '.join(GROWING)}`", fuse(work, adapter, binary, GROWING)
+    wide, keys = fuse(work, adapter, binary, ["--bits", "5"]), list(read_updates(adapter))
+    spare_bits = 8 * GROWTH * sum(file.stat().st_size for file in work.glob("q4/*.safetensors"))
+    for key in random.sample(keys, len(keys)):
+        if wide[key].numel() <= spare_bits:
+            spare_bits -= wide[key].numel()
+            narrow[key] = wide[key]
+    yield "as many bytes, one more bit in weights chosen at random", narrow
 
 
 def predictions(model: Model, weights: Weights) -> list[Tensor]:
@@ -128,7 +150,7 @@ def retained(change: Tensor, update: Tensor) -> float:
     return float((change * update).sum() / update.square().sum())
 
 
-def report(model: Model, work: Path, recipe: Recipe, binary: str) -> None:
+def report(model: Model, work: Path, recipe: Recipe, binary: str, draws: int) -> None:
     base, updates = read_weights(work / "q4"), read_updates(work / recipe.name)
     unmerged = predictions(model, base | {k: base[k] + update for k, update in updates.items()})
     effect = divergences(unmerged, predictions(model, base))
@@ -148,16 +170,23 @@ def report(model: Model, work: Path, recipe: Recipe, binary: str) -> None:
             f"| {training:.4f} | {training / effect[0]:.2%} | {unrelated:.4f} |",
             flush=True,
         )
-    others = [
-        divergences(unmerged, predictions(model, base | weights))
-        for weights in redraws(work, recipe.name, binary)
-    ]
-    shares, unrelated_all = [kl / effect[0] for kl, _ in others], [kl for _, kl in others]
+    random.seed(0)
+    found: dict[str, list[list[float]]] = {}
+    for adapter in redraws(work, recipe.name, draws):
+        for label, weights in widenings(work, adapter, binary):
+            pair = divergences(unmerged, predictions(model, base | weights))
+            found.setdefault(label, []).append(pair)
     print(
-        f"\nOver {DRAWS} other draws of `lorafuse fuse`, the share of the effect is "
-        f"{statistics.mean(shares):.2%} ({min(shares):.2%} to {max(shares):.2%}), and KL on "
-        f"unrelated text {statistics.mean(unrelated_all):.4f} (at most {max(unrelated_all):.4f}).\n"
+        f"\n| Mean and range of {draws} draws | Share of effect | KL, unrelated |\n|---|---:|---:|"
     )
+    for label, pairs in found.items():
+        lost = spread([pair[0] / effect[0] for pair in pairs], ".2%")
+        print(f"| {label} | {lost} | {spread([pair[1] for pair in pairs], '.4f')} |")
+    print(flush=True)
+
+
+def spread(values: list[float], form: str) -> str:
+    return f"{statistics.mean(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def main() -> None:
@@ -166,6 +195,8 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True, help="cache for models and adapters")
     parser.add_argument("--binary", default="lorafuse", help="the lorafuse executable")
     parser.add_argument("--adapter", action="append", choices=names, help="only this (repeatable)")
+    parser.add_argument("--model", default=MODEL, help="a tied Llama on the hub, in its own --work")
+    parser.add_argument("--draws", type=int, default=8, choices=range(1, 17), metavar="N")
     args = parser.parse_args()
     binary = shutil.which(args.binary)
     if binary is None:
@@ -173,9 +204,9 @@ def main() -> None:
 
     recipes = [recipe for recipe in RECIPES if recipe.name in (args.adapter or names)]
     try:
-        model = prepare(args.work, recipes)
+        model = prepare(args.work, args.model, recipes)
         for recipe in recipes:
-            report(model, args.work, recipe, binary)
+            report(model, args.work, recipe, binary, args.draws)
     except subprocess.CalledProcessError as error:
         sys.exit(f"exit {error.returncode} from: {' '.join(map(str, error.cmd))}")
 

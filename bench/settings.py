@@ -11,5 +11,6 @@ class Settings:
     fixtures: Fixtures
     binary: Path
     probe: Path
+    engine: Path
     repeat: int
     peers: bool

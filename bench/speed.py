@@ -1,33 +1,44 @@
-"""Time lorafuse beside cp, PEFT and mlx-lm on a model shaped like Llama 3.2 1B.
+"""Time lorafuse beside copies, PEFT and mlx-lm on a model shaped like Llama 3.2 1B.
 
 Prints Markdown to stdout and progress to stderr. Needs Linux, GNU time, the packages in
-bench/requirements.txt, and `cargo build --release --bins --examples`.
+bench/requirements.txt, and the release builds that docs/performance.md shows. The gguf section
+also needs llama.cpp's programs on PATH.
 """
 
 import argparse
+import importlib.util
 import sys
 from pathlib import Path
 
 import export_sections
+import factor_sections
+import gguf_sections
 import library_sections
 import planning_sections
+import reflink_sections
 import report
 from fixtures import Fixtures, Shape
 from settings import Settings
 
 RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
 
-# Each section, and the option that names the program it runs.
+# Each section, and the option that names the program it runs, if that is not Python.
 SECTIONS = {
     "export": (export_sections.export, "binary"),
     "dora": (export_sections.dora, "binary"),
     "scale": (export_sections.scale, "binary"),
     "quantized": (export_sections.quantized, "binary"),
+    "gguf": (gguf_sections.export, "binary"),
+    "reflink": (reflink_sections.reflink, "binary"),
+    "factors": (factor_sections.factors, "binary"),
     "planning": (planning_sections.planning, "binary"),
     "limits": (planning_sections.limits, "binary"),
     "load": (library_sections.load, "probe"),
+    "engine": (library_sections.engine, "engine"),
+    "python": (library_sections.python, None),
     "apply": (library_sections.apply, "probe"),
 }
+ON_REQUEST = ("scale", "reflink")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -54,32 +65,41 @@ def parse_arguments() -> argparse.Namespace:
         help="the measure example (default: the release build)",
     )
     parser.add_argument(
+        "--engine",
+        type=Path,
+        default=RELEASE / "engine",
+        metavar="PATH",
+        help="the program in examples/engine (default: the release build)",
+    )
+    parser.add_argument(
         "--repeat",
         type=int,
         default=5,
         metavar="N",
-        help="runs of cp and lorafuse (default: 5); PEFT and mlx-lm run once",
+        help="runs of each copy and of lorafuse (default: 5); PEFT and mlx-lm run once",
     )
     parser.add_argument(
         "--only",
         action="append",
         choices=SECTIONS,
-        help="a section to run, repeatable (default: all but scale, which needs 55 GB)",
+        help="a section to run, repeatable (default: all but scale, which needs 55 GB, and "
+        "reflink, which needs --work on XFS or Btrfs)",
     )
-    parser.add_argument("--skip-peers", action="store_true", help="do not time PEFT or mlx-lm")
+    parser.add_argument("--skip-peers", action="store_true", help="do not time the other tools")
     arguments = parser.parse_args()
 
     if sys.platform != "linux":
         parser.error("the benchmark runs on Linux only")
     if arguments.repeat < 1:
         parser.error("--repeat must be at least 1")
-    arguments.only = arguments.only or [name for name in SECTIONS if name != "scale"]
+    arguments.only = arguments.only or [name for name in SECTIONS if name not in ON_REQUEST]
     for name in arguments.only:
         option = SECTIONS[name][1]
-        if not (program := getattr(arguments, option)).is_file():
+        if option is None and not importlib.util.find_spec("lorafuse"):
+            parser.error(f"the section {name} needs the Python package: run `pip install .`")
+        if option and not (program := getattr(arguments, option)).is_file():
             parser.error(
-                f"{program} is missing: run `cargo build --release --bins --examples`, "
-                f"or pass --{option}"
+                f"{program} is missing: build it as docs/performance.md shows, or pass --{option}"
             )
     return arguments
 
@@ -92,6 +112,7 @@ def main() -> None:
         fixtures=Fixtures(work, Shape()),
         binary=arguments.binary.resolve(),
         probe=arguments.probe.resolve(),
+        engine=arguments.engine.resolve(),
         repeat=arguments.repeat,
         peers=not arguments.skip_peers,
     )
@@ -100,10 +121,10 @@ def main() -> None:
     if settings.peers:
         report.peer_versions()
     report.paragraph(
-        f"Times of `cp` and lorafuse are the median and range of {settings.repeat} interleaved "
-        "runs; PEFT and mlx-lm run once. An export is timed from the start of its process until "
-        "its output is flushed to disk. Inputs are in the page cache unless a heading says "
-        "otherwise. Peak memory is the largest resident set of any run."
+        f"Times of the copies and of lorafuse are the median and range of {settings.repeat} "
+        "interleaved runs; PEFT and mlx-lm run once. An export is timed from the start of its "
+        "process until its output is flushed to disk. Inputs are in the page cache unless a "
+        "heading says otherwise. Peak memory is the largest resident set of any run."
     )
     for name in arguments.only:
         SECTIONS[name][0](settings)

@@ -34,15 +34,18 @@ def sample(shape: Shape, model: Path) -> Array:
     return np.concatenate(weights, axis=None)
 
 
+def fused(model: Path, adapter: Path, module: str, *, dora: bool = False) -> Array:
+    """A module's weight after fusing a PEFT adapter, worked out in f64 and rounded to bf16."""
+    weight = tensor_files.read(model, f"{module}.weight") + _update(adapter, module)
+    if dora:
+        magnitude = tensor_files.read(adapter, peft_key(module, "lora_magnitude_vector"))
+        weight *= (magnitude / np.linalg.norm(weight, axis=1))[:, None]
+    return tensor_files.from_bf16(tensor_files.to_bf16(weight))
+
+
 def reference(shape: Shape, model: Path, adapter: Path, *, dora: bool = False) -> Array:
-    """What `sample` should find after fusing a PEFT adapter, worked out in f64."""
-    weights = []
-    for module in _modules(shape):
-        weight = tensor_files.read(model, f"{module}.weight") + _update(adapter, module)
-        if dora:
-            magnitude = tensor_files.read(adapter, peft_key(module, "lora_magnitude_vector"))
-            weight *= (magnitude / np.linalg.norm(weight, axis=1))[:, None]
-        weights.append(tensor_files.from_bf16(tensor_files.to_bf16(weight)))
+    """What `sample` should find after fusing a PEFT adapter."""
+    weights = [fused(model, adapter, module, dora=dora) for module in _modules(shape)]
     return np.concatenate(weights, axis=None)
 
 
@@ -66,7 +69,7 @@ def _dequantize(model: Path, module: str) -> Array:
 
 
 def retained(shape: Shape, model: Path, adapter: Path, fused: Path) -> float:
-    """The share of a PEFT adapter's update that a quantised output holds."""
+    """The share of a PEFT adapter's update that a quantized output holds."""
     kept = intended = 0.0
     for module in _modules(shape):
         update = _update(adapter, module)

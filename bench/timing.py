@@ -28,6 +28,10 @@ def median_seconds(runs: Iterable[Run]) -> float:
     return statistics.median(run.seconds for run in runs)
 
 
+def best_seconds(runs: Iterable[Run]) -> float:
+    return min(run.seconds for run in runs)
+
+
 def peak_bytes(runs: Iterable[Run]) -> int:
     return max(run.peak_bytes for run in runs)
 
@@ -86,7 +90,7 @@ def interleaved(items: Sequence[Item], repeat: int) -> Iterator[Item]:
 
 @dataclass(frozen=True)
 class Exporter:
-    """A contender that writes a model directory, whose path is appended to `command`."""
+    """A contender that writes a model, whose path is appended to `command`."""
 
     name: str
     command: Command
@@ -99,6 +103,7 @@ def race(
     repeat: int,
     inspect: Callable[[Exporter, Path], None],
     prepare: Callable[[Iterable[Path]], None] = warm,
+    name: str = "model",
 ) -> dict[str, list[Run]]:
     """Time each exporter until flushed, and show its first output to `inspect`.
 
@@ -107,7 +112,7 @@ def race(
     runs: dict[str, list[Run]] = {exporter.name: [] for exporter in exporters}
     for exporter in interleaved(exporters, repeat):
         with tempfile.TemporaryDirectory(prefix="output-", dir=work) as parent:
-            output = Path(parent) / "model"
+            output = Path(parent) / name
             os.sync()
             prepare(exporter.inputs)
             run = measure([*exporter.command, output], flush=True)
