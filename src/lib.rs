@@ -99,6 +99,7 @@ pub use ops::verify::{Finding, FindingKind, Verification};
 pub use plan::place::layout::{Conv1dPolicy, Layout};
 pub use plan::report::{Action, Report, TensorReport};
 pub use plan::stage::{Ownership, Split};
+pub use plan::step::request::QuantizedFormat;
 pub use record::FusedAdapter;
 pub use update::kinds::Method;
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ggml/rounding.h"
+#include "nearest.h"
 #include "rounding.h"
 #include "tile.h"
 
@@ -75,12 +76,21 @@ template <typename Codec>
   return measure;
 }
 
+Measure fuse_tile(const Tile& tile) {
+  if (tile.from.coding == Coding::Dense && tile.to.coding == Coding::Affine) {
+    return quantize_tile<NearestAffine>(tile);
+  } else if (tile.from.coding == Coding::Dense && tile.to.coding == Coding::Mxfp4) {
+    return quantize_tile<NearestMxfp4>(tile);
+  }
+  return with_codec(
+      tile.to.coding, [&](DenseCodec) { return dequantize_tile(tile); },
+      [&](auto codec) { return round_tile<decltype(codec)>(tile); });
+}
+
 Totals fuse_quantized(const Block& block, uint8_t* output) {
   Totals totals{0, 0, 0, true};
   for_each_tile(block, kTileCols, [&](const Tile& tile) {
-    const Measure measure = with_codec(
-        block.to.coding, [&](DenseCodec) { return dequantize_tile(tile); },
-        [&](auto codec) { return round_tile<decltype(codec)>(tile); });
+    const Measure measure = fuse_tile(tile);
     tile.write(output);
     measure.finish(totals, tile.rows);
   });

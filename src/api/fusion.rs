@@ -19,6 +19,7 @@ use crate::plan::options::Options;
 use crate::plan::place::layout::Conv1dPolicy;
 use crate::plan::place::rename::Rename;
 use crate::plan::planner;
+use crate::plan::step::request::QuantizedFormat;
 
 /// Loads a model with an adapter fused in, at the adapter's own scale.
 ///
@@ -109,6 +110,19 @@ impl Fusion {
     /// spent on wider codes for the changed weights in which rounding does the most harm.
     pub fn max_growth(mut self, share: f64) -> Self {
         self.options.request.max_growth = Some(share);
+        self
+    }
+
+    /// Quantizes the result of fusing into a dense base, in the same pass. It takes the layers that
+    /// the format's own tool would, touched or not, and rounds them to nearest on that tool's grid.
+    pub fn quantize(mut self, format: QuantizedFormat) -> Self {
+        self.options.request.quantize = Some(format);
+        self
+    }
+
+    /// Sets how many values share a scale in [`QuantizedFormat::Affine`]: 32, 128, or by default 64.
+    pub fn group_size(mut self, size: usize) -> Self {
+        self.options.request.group_size = Some(size);
         self
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueHint};
 
-use super::values::{self, Conv1dPolicy, Device, Dialect, Dtype};
+use super::values::{self, Conv1dPolicy, Device, Dialect, Dtype, QuantizedFormat};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -27,6 +27,9 @@ Examples:
 
   # Two adapters, one at half strength, into a revision of a hub model
   lorafuse fuse --model org/name@v2 --adapter style --adapter code:0.5 --output fused
+
+  # Into a dense base, for mlx-lm at 4 bits
+  lorafuse fuse --model base --adapter adapter --quantize 4bit --output fused
 
   # In mlx-lm's spelling, where these two values are the defaults
   lorafuse fuse --model base --adapter-path adapters --save-path fused_model";
@@ -166,6 +169,12 @@ pub struct ResultArgs {
     /// Let a quantized model grow by at most this share, for wider codes where noise harms most
     #[arg(long, value_name = "SHARE", conflicts_with_all = ["dequantize", "bits"], value_parser = values::share)]
     pub max_growth: Option<f64>,
+    /// Quantize the result of fusing into a dense base, as the format's own tool would
+    #[arg(long, value_enum, value_name = "FORMAT", conflicts_with_all = ["dequantize", "bits", "max_growth"])]
+    pub quantize: Option<QuantizedFormat>,
+    /// How many values share a scale in the formats 2bit to 8bit: 32, 64 or 128 [default: 64]
+    #[arg(long, value_name = "N", requires = "quantize", value_parser = values::group_size)]
+    pub group_size: Option<usize>,
     #[command(flatten)]
     pub part: PartArgs,
 }

@@ -137,6 +137,12 @@ impl ResultArgs {
         if let Some(share) = self.max_growth {
             fusion = fusion.max_growth(share);
         }
+        if let Some(format) = self.quantize {
+            fusion = fusion.quantize(format.into());
+        }
+        if let Some(size) = self.group_size {
+            fusion = fusion.group_size(size);
+        }
         fusion.dequantize(self.dequantize)
     }
 }

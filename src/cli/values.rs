@@ -47,6 +47,37 @@ impl From<Dtype> for lorafuse::DType {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+pub enum QuantizedFormat {
+    #[value(name = "2bit")]
+    Bits2,
+    #[value(name = "3bit")]
+    Bits3,
+    #[value(name = "4bit")]
+    Bits4,
+    #[value(name = "5bit")]
+    Bits5,
+    #[value(name = "6bit")]
+    Bits6,
+    #[value(name = "8bit")]
+    Bits8,
+    Mxfp4,
+}
+
+impl From<QuantizedFormat> for lorafuse::QuantizedFormat {
+    fn from(format: QuantizedFormat) -> Self {
+        match format {
+            QuantizedFormat::Bits2 => Self::Affine(2),
+            QuantizedFormat::Bits3 => Self::Affine(3),
+            QuantizedFormat::Bits4 => Self::Affine(4),
+            QuantizedFormat::Bits5 => Self::Affine(5),
+            QuantizedFormat::Bits6 => Self::Affine(6),
+            QuantizedFormat::Bits8 => Self::Affine(8),
+            QuantizedFormat::Mxfp4 => Self::Mxfp4,
+        }
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 pub enum Device {
     Cpu,
     Gpu,
@@ -85,6 +116,13 @@ pub fn bits(text: &str) -> Result<usize, &'static str> {
         .ok()
         .filter(|bits| [2, 3, 4, 5, 6, 8].contains(bits))
         .ok_or("MLX has widths of 2, 3, 4, 5, 6 and 8 bits")
+}
+
+pub fn group_size(text: &str) -> Result<usize, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|size| [32, 64, 128].contains(size))
+        .ok_or("MLX has groups of 32, 64 and 128 values")
 }
 
 pub fn rename(text: &str) -> Result<(String, String), &'static str> {

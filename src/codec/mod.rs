@@ -25,6 +25,7 @@ use crate::io::header::Stored;
 use crate::mlx::kernel::Format;
 pub use foreign::{check_can_dequantize, check_is_supported};
 pub use mlx::affine::check_width;
+pub use mlx::{MXFP4, affine_format as affine, description as mlx_description};
 pub use quantization::Quantization;
 pub use weights::{companions, describe, is_quantized, quantized_weights, weight_of};
 

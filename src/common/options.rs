@@ -27,11 +27,14 @@ options! {
     dtype_bf16_or_f32() => "Fusion::dtype(DType::BF16) or DType::F32", "--dtype bf16 or f32", "dtype=\"bf16\" or \"f32\"";
     dtype_f32() => "Fusion::dtype(DType::F32)", "--dtype f32", "dtype=\"f32\"";
     form() => "WeightMap::set_form or Catalog::set_form", "WeightMap::set_form or Catalog::set_form", "the argument form";
+    group_size() => "Fusion::group_size", "--group-size", "group_size";
     ignore_config_field(name) => "ReadOptions::ignore_config_field({name:?})", "--ignore-config-field {name}", "ignore_config_field=[{name:?}]";
     max_growth() => "Fusion::max_growth", "--max-growth", "max_growth";
     max_growth_of(share) => "Fusion::max_growth({share})", "--max-growth {share}", "max_growth={share}";
     model() => "Inputs::open_model a source of your own", "--model", "the argument model";
     model_for_saving() => "SaveOptions::base", "--model", "the argument model";
+    quantize() => "Fusion::quantize", "--quantize", "quantize";
+    quantize_to(bits) => "Fusion::quantize(QuantizedFormat::Affine({bits}))", "--quantize {bits}bit", "quantize=\"{bits}bit\"";
     rename(from, to) => "Fusion::rename({from:?}, {to:?})", "--rename {from}={to}", "rename={{{from:?}: {to:?}}}";
     overwrite() => "overwrite(true)", "--overwrite", "overwrite=True";
     tokenizer() => "Fusion::tokenizer or SaveOptions::tokenizer", "--tokenizer", "the argument tokenizer";

@@ -13,9 +13,21 @@ const WARN_BELOW: f64 = 0.9;
 /// It also has one if the noise of quantized tensors is typically this many times their update. At 4
 /// bits, that is an update of less than about 1% of the weights.
 const WARN_ABOVE: f64 = 5.0;
+/// Standard deviations by which chance may move the share that a newly quantized weight retains.
+const DEVIATIONS: f64 = 5.0;
+
+/// Whether the caller asked for this weight of a dense base to be quantized.
+fn is_newly_quantized(plan: &Plan, step: &Step) -> bool {
+    plan.options.request.quantize.is_some() && step.to.is_quantized()
+}
 
 /// How to store the step's update more exactly.
 fn remedy(plan: &Plan, step: &Step) -> String {
+    if is_newly_quantized(plan, step) {
+        let is_narrow = step.to.quantization().is_some_and(|format| format.bits() < 8);
+        let wider = is_narrow.then(|| format!("pass {}, or ", options::quantize_to(8)));
+        return format!("{}drop {}", wider.unwrap_or_default(), options::quantize());
+    }
     let wanted = match step.to.quantization().map(|format| format.bits() < 8) {
         Some(true) if step.to.updated(Some(8)).is_ok() => {
             format!("{}, or {}", options::bits_of(8), options::dequantize())
@@ -35,6 +47,18 @@ struct Retention<'a> {
     step: &'a Step,
     retained: f64,
     noise: f64,
+}
+
+impl Retention<'_> {
+    /// Quantizing a dense weight makes an error that does not depend on the update, and a little of
+    /// it lies along the update by chance. That is no loss. A real one happens if the base's values
+    /// already lie on the grid, as those of a dequantized model do.
+    fn is_loss(&self, plan: &Plan) -> bool {
+        let count = self.step.shape.iter().product::<usize>() as f64;
+        let is_new = is_newly_quantized(plan, self.step);
+        let chance = if is_new { DEVIATIONS * self.noise / count.sqrt() } else { 0.0 };
+        self.retained + chance < WARN_BELOW
+    }
 }
 
 /// The plan's report, with the measurements of these steps added. It is an error if an update kept
@@ -69,7 +93,7 @@ pub fn measured(plan: &Plan, steps: &[&Step], sums: &[Sums]) -> Result<Report> {
 
 fn loss_warning(plan: &Plan, retentions: &[Retention]) -> Option<String> {
     let tensor_count = plan.report.tensors.len();
-    let lost = retentions.iter().filter(|outcome| outcome.retained < WARN_BELOW);
+    let lost = retentions.iter().filter(|outcome| outcome.is_loss(plan));
     let worst = lost.clone().min_by(|one, other| one.retained.total_cmp(&other.retained))?;
     Some(format!(
         "rounding kept less than {WARN_BELOW} of the update in {} of {tensor_count} tensors, and only {:.3} in {}; to keep more, {}",
@@ -81,7 +105,9 @@ fn loss_warning(plan: &Plan, retentions: &[Retention]) -> Option<String> {
 }
 
 fn noise_warning(plan: &Plan, retentions: &[Retention]) -> Option<String> {
-    let mut quantized: Vec<_> = retentions.iter().filter(|it| it.step.to.is_quantized()).collect();
+    // A newly quantized weight would have the same noise with no adapter.
+    let has_extra_noise = |step: &Step| step.to.is_quantized() && !is_newly_quantized(plan, step);
+    let mut quantized: Vec<_> = retentions.iter().filter(|it| has_extra_noise(it.step)).collect();
     quantized.sort_by(|one, other| one.noise.total_cmp(&other.noise));
     let median = quantized.get(quantized.len() / 2).filter(|it| it.noise > WARN_ABOVE)?;
     let Request { bits, max_growth, .. } = plan.options.request;

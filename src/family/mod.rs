@@ -12,6 +12,7 @@ pub mod layers;
 pub mod mlx_conversion;
 pub mod module_names;
 pub mod pattern;
+pub mod quantizing;
 pub mod rescaled;
 pub mod roles;
 pub mod synonyms;

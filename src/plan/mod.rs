@@ -9,6 +9,7 @@ pub mod options;
 pub mod place;
 pub mod planner;
 pub mod provenance;
+mod quantize;
 pub mod report;
 pub mod side;
 mod sizes;
@@ -43,6 +44,8 @@ pub struct Plan {
     pub report: Report,
     /// Tied tensors that are both stored. The result is right only if each pair's values are equal.
     pub equal: Vec<[String; 2]>,
+    /// The base's tensors that the result does without, such as the copy of a tied table.
+    pub left_out: Vec<String>,
 }
 
 impl Plan {

@@ -14,6 +14,7 @@ use super::place::layout::{Conv1dPolicy, LayoutGuard};
 use super::place::resolve::Index;
 use super::place::{Placements, Placing, rename};
 use super::provenance;
+use super::quantize;
 use super::report::{Action, Report, TensorReport};
 use super::side::Side;
 use super::sizes::Sizes;
@@ -122,6 +123,8 @@ pub fn plan(
     };
     let mut steps = make_steps(&mut guard, &placements, &tying, &owns, &mut problems);
     let growth_warning = request.max_growth.and_then(|it| growth::widen(&mut steps, it, catalog));
+    let quantized = quantize::apply(request, catalog, &mut steps, &mut tying, &owns);
+    let quantized = problems.keep(quantized).unwrap_or_default();
     let mut side = Side::default();
     let (config, config_warnings) = if let Some(metadata) = catalog.config.metadata() {
         let edited = gguf::metadata::edit(metadata, named, &members, options, &steps, &sizes);
@@ -133,6 +136,7 @@ pub fn plan(
         side = problems.keep(files).unwrap_or_default();
         let effects = Effects { trained: &trained, class: &class, sizes: &sizes };
         let mut editor = problems.keep(effects.apply(catalog, &mut side)).unwrap_or_default();
+        quantized.record(&mut editor.fields, &mut editor.changes);
         let warnings = std::mem::take(&mut editor.warnings);
         (problems.keep(make_config(options, catalog, &steps, &tying, &sizes, editor)), warnings)
     };
@@ -147,6 +151,7 @@ pub fn plan(
     warnings.extend(provenance::warnings(&members, catalog, options)?);
     warnings
         .extend(side.files.warnings.iter().cloned().chain(config_warnings).chain(growth_warning));
+    warnings.extend(quantized.warning);
     if let Config::Unusable(error) = &catalog.config {
         warnings
             .push(format!("{}. The config was not needed, and is left as it is", error.marked()));
@@ -174,6 +179,7 @@ pub fn plan(
         side: Arc::new(side),
         report,
         equal,
+        left_out: quantized.left_out,
     })
 }
 

@@ -11,6 +11,8 @@ mod packing;
 mod settings;
 pub mod small_float;
 
+use serde_json::Value;
+
 use super::config::FIELDS;
 use super::{Member, Quantizer, Storage};
 use crate::catalog::Catalog;
@@ -23,8 +25,20 @@ use packing::{BIASES, COMPANIONS, SCALES};
 use settings::Settings;
 
 /// The formats whose name fixes their width and group size.
-const FIXED: [Storage; 3] =
-    [Storage(Member::Mxfp4), Storage(Member::Mxfp8), Storage(Member::Nvfp4)];
+const FIXED: [Storage; 3] = [MXFP4, Storage(Member::Mxfp8), Storage(Member::Nvfp4)];
+
+pub const MXFP4: Storage = Storage(Member::Mxfp4);
+
+/// The affine format with scales of the type `real`, by default in groups of MLX's usual size.
+pub fn affine_format(bits: usize, group_size: Option<usize>, real: DType) -> Storage {
+    let group_size = group_size.unwrap_or(settings::DEFAULT.group_size);
+    Storage(Member::Affine(Affine { bits, group_size, real }))
+}
+
+/// What a config says of a model whose modules have this format, unless they state another.
+pub fn description(storage: Storage) -> Value {
+    storage.quantization().map(settings::entry).unwrap_or_default()
+}
 
 pub struct Mlx;
 
@@ -73,8 +87,7 @@ fn configured<'a>(catalog: &'a Catalog, key: &str) -> Result<Settings<'a>> {
 /// The format with these settings, for a weight whose scales are of type `real`.
 fn storage(settings: Settings, real: DType) -> Result<Storage> {
     let Settings { mode, bits, group_size } = settings;
-    let affine = Storage(Member::Affine(Affine { bits, group_size, real }));
-    let mut formats = FIXED.into_iter().chain([affine]);
+    let mut formats = FIXED.into_iter().chain([affine_format(bits, Some(group_size), real)]);
     formats.find(|format| format.quantization().map(Settings::from) == Some(settings)).ok_or_else(
         || error!(Unsupported, "MLX has no {mode} format of {bits} bits in groups of {group_size}"),
     )

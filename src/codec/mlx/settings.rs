@@ -19,7 +19,7 @@ pub struct Settings<'a> {
 }
 
 /// What MLX assumes when it is told nothing.
-const DEFAULT: Settings = Settings { mode: "affine", bits: 4, group_size: 64 };
+pub const DEFAULT: Settings = Settings { mode: "affine", bits: 4, group_size: 64 };
 
 impl<'a> Settings<'a> {
     /// The settings that a description gives a module, if it gives any.
@@ -46,6 +46,11 @@ impl From<Quantization> for Settings<'_> {
     }
 }
 
+/// A format, as a description or a module's entry has it.
+pub fn entry(Quantization { mode, bits, group_size, .. }: Quantization) -> Value {
+    json!({"group_size": group_size, "bits": bits, "mode": mode})
+}
+
 /// Gives the module of the weight `key` an entry of its own if the description is wrong about it,
 /// and returns whether it did. A description that is not in mlx-lm's form is left alone.
 pub fn record(format: Quantization, key: &str, description: &mut Value) -> bool {
@@ -53,8 +58,7 @@ pub fn record(format: Quantization, key: &str, description: &mut Value) -> bool 
     let is_stale = Settings::read(description, "").is_some()
         && Settings::read(description, module) != Some(format.into());
     if is_stale {
-        let Quantization { mode, bits, group_size } = format;
-        description[module] = json!({"group_size": group_size, "bits": bits, "mode": mode});
+        description[module] = entry(format);
     }
     is_stale
 }

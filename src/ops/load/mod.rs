@@ -60,7 +60,8 @@ pub fn changes<D: OutputMemory>(
     let is_made =
         |name: &String| computed.tensors.binary_search_by(|(part, _)| part.name.cmp(name)).is_ok();
     let companions = steps.iter().flat_map(|step| codec::companions(&plan.base, &step.name));
-    computed.removed = companions.filter(|name| catalog.has(name) && !is_made(name)).collect();
+    let unused = companions.chain(plan.left_out.iter().cloned());
+    computed.removed = unused.filter(|name| catalog.has(name) && !is_made(name)).collect();
     computed.removed.sort();
     Ok(computed)
 }

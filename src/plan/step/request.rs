@@ -11,6 +11,16 @@ use crate::common::options;
 use crate::family::gguf;
 use crate::io::json::Object;
 
+/// A format that a dense model can be [quantized](crate::Fusion::quantize) to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum QuantizedFormat {
+    /// MLX's usual format, with codes of this many bits: 2, 3, 4, 5, 6 or 8.
+    Affine(usize),
+    /// MLX's 4-bit floats, in groups of 32.
+    Mxfp4,
+}
+
 /// What the caller asked the result to be stored as.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Request {
@@ -19,12 +29,15 @@ pub struct Request {
     pub bits: Option<usize>,
     /// The share of extra bytes that may be spent on wider codes.
     pub max_growth: Option<f64>,
+    pub quantize: Option<QuantizedFormat>,
+    pub group_size: Option<usize>,
 }
 
 impl Request {
     /// Refuses options that contradict each other or do not suit the base.
     pub fn check(self, catalog: &Catalog) -> Result<()> {
         let is_quantized = || catalog.names().any(|key| codec::is_quantized(catalog, key));
+        self.check_quantize()?;
         if let Some(dtype) = self.dtype {
             ensure!(
                 dtype.is_real(),
@@ -48,7 +61,8 @@ impl Request {
             ensure!(
                 is_quantized(),
                 InvalidArgument,
-                "the base is not quantized, so there is no width to change; drop {}, and quantize the result with mlx_lm.convert",
+                "the base is not quantized, so there is no width to change; pass {} in the place of {}",
+                options::quantize_to(bits),
                 options::bits()
             );
         }
@@ -75,6 +89,31 @@ impl Request {
         if self.dequantize {
             codec::check_can_dequantize(catalog)?;
         }
+        Ok(())
+    }
+
+    fn check_quantize(self) -> Result<()> {
+        let (quantize, group_size) = (options::quantize(), options::group_size());
+        ensure!(
+            self.quantize.is_none()
+                || !(self.dequantize || self.bits.is_some() || self.max_growth.is_some()),
+            InvalidArgument,
+            "{quantize} is for a dense base, and {}, {} and {} are for a quantized one; drop those that do not suit the base",
+            options::dequantize(),
+            options::bits(),
+            options::max_growth()
+        );
+        if let Some(QuantizedFormat::Affine(bits)) = self.quantize {
+            let format = codec::affine(bits, self.group_size, DType::F32);
+            // Every size of group divides a row of no values, so this checks the format alone.
+            return format.check(0);
+        }
+        ensure!(
+            self.group_size.is_none(),
+            InvalidArgument,
+            "only MLX's affine formats, as with {}, have a choice of group size; drop {group_size}",
+            options::quantize_to(4)
+        );
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! Quantized bases, and the small models that their tests share.
 
 mod formats;
+mod from_dense;
 mod growth;
 mod rounding;
 mod small_floats;
