@@ -1,4 +1,5 @@
-//! The pickle of an `adapter_model.bin`, inside a zip whose checksums are right.
+//! The pickle of an `adapter_model.bin`, inside a zip whose checksums are right, and as the
+//! rest of a file in the legacy format.
 
 #![no_main]
 
@@ -16,4 +17,6 @@ libfuzzer_sys::fuzz_target!(|pickle: &[u8]| {
     }
     archive.finish().unwrap();
     lorafuse_fuzz::open(&file, None);
+    let legacy = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.N.N.";
+    lorafuse_fuzz::open(&[legacy, pickle].concat(), None);
 });

@@ -12,11 +12,11 @@ pub const MODULE_LIST_BYTES: u64 = 100_000;
 pub const JSON_DEPTH: usize = 128;
 /// A model's record of what was fused into it, which holds about 100 bytes for each adapter.
 pub const RECORD_BYTES: usize = 1_000_000;
-/// The pickle in an `adapter_model.bin`, which holds about 200 bytes for each tensor.
+/// The pickle in a file from `torch.save`, which holds about 200 bytes for each tensor.
 pub const PICKLE_BYTES: u64 = 32_000_000;
 /// Operations in that pickle, about 35 for each tensor. They bound the memory that decoding takes.
 pub const PICKLE_OPERATIONS: usize = 4_000_000;
-/// The size of that file's non-contiguous tensors, which are copied, as a multiple of its own.
+/// The size of that file's non-contiguous tensors, which may repeat values, as a multiple of its own.
 pub const PICKLE_COPIES: u64 = 4;
 /// Keys in the metadata of a GGUF file.
 pub const GGUF_KEYS: usize = 1 << 16;

@@ -9,6 +9,10 @@ use std::path::Path;
 /// What a downloader adds to a file's name, for a second file that it removes when it has finished.
 pub const DOWNLOAD_MARKERS: [&str; 2] = [".aria2", ".incomplete"];
 
+/// The weights as transformers saved them before safetensors, and the index of their shards.
+pub const TORCH_FILE: &str = "pytorch_model.bin";
+pub const TORCH_INDEX: &str = "pytorch_model.bin.index.json";
+
 /// Hidden, but public: it tells the hub which files are large.
 pub const GIT_ATTRIBUTES: &str = ".gitattributes";
 const SETTINGS: [&str; 10] = [
@@ -124,6 +128,11 @@ pub fn is_standard(relative: &Path) -> bool {
 /// Whether this is named as an adapter's weights or config are.
 pub fn is_adapter(name: &str) -> bool {
     name.contains("adapter")
+}
+
+/// Whether this is named as a model's PyTorch weights or one of their shards are.
+pub fn is_torch_weights(name: &str) -> bool {
+    name.starts_with("pytorch_model") && name.ends_with(".bin")
 }
 
 pub fn is_number(text: &str) -> bool {

@@ -15,6 +15,7 @@ pub mod remote;
 mod safetensors;
 pub mod shared;
 pub mod tokenizer;
+mod torch;
 mod unknown;
 pub mod writer;
 
@@ -31,7 +32,7 @@ use crate::io::header::Stored;
 use output::{Fused, Output, SideFiles};
 
 /// The first that claims a model gets it.
-const ALL: [&dyn Container; 2] = [&safetensors::Folder, &gguf::Gguf];
+const ALL: [&dyn Container; 3] = [&safetensors::Folder, &torch::Folder, &gguf::Gguf];
 
 /// How a container recognises its models.
 trait Container {
@@ -44,7 +45,7 @@ trait Container {
     fn select(&self, names: &[String], fetch: remote::Fetch) -> Result<Option<remote::Selection>>;
 }
 
-/// What a container remembers of an open model, so that it can write a result in the same form.
+/// What a container remembers of an open model, so that it can write a result like it.
 trait Opened: Debug + Send + Sync + RefUnwindSafe {
     /// The files that go into a result beside the weights, and those that must stay out of it.
     fn side_files(&self, checkpoint: &Checkpoint) -> Result<SideFiles>;
@@ -132,7 +133,7 @@ impl Checkpoint {
         self.opened.side_files(self)
     }
 
-    /// Decides every file of a result, which is in the same container as this model.
+    /// Decides every file of a result. It is in this model's container, or in safetensors for PyTorch's.
     pub fn lay_out(&self, fused: Fused) -> Result<Output> {
         self.opened.lay_out(self, fused)
     }

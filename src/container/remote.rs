@@ -15,8 +15,12 @@ const LOADED: [&str; 9] =
 /// Fetches these small files, and gives a folder that holds them and nothing else.
 pub type Fetch<'a> = &'a dyn Fn(&[&str]) -> Result<TempDir>;
 
-/// The length of the header of a shard that starts with these bytes, if they make sense.
-pub type HeaderLen = fn(&[u8]) -> Option<u64>;
+/// Fetches so many bytes from the start of a shard.
+pub type FirstBytes<'a> = &'a dyn Fn(u64) -> Result<Vec<u8>>;
+
+/// For a shard of this name and length: the start and the length of a file that opens as it does,
+/// and whose rest is a hole.
+pub type Outline = fn(&str, u64, FirstBytes) -> Result<(Vec<u8>, u64)>;
 
 /// The files of a repository's model.
 pub struct Selection {
@@ -29,7 +33,7 @@ pub struct Selection {
     pub side: Vec<String>,
     /// Further weights, which an export may or may not copy. Only their content can tell.
     pub doubtful: Vec<String>,
-    pub header_len: HeaderLen,
+    pub outline: Outline,
 }
 
 /// The names that [`folder::list`] would give for a copy of the repository, less its folders.

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::files::is_adapter;
+use super::files::{TORCH_FILE, TORCH_INDEX, is_adapter, is_torch_weights};
 use super::safetensors::{INDEX, SINGLE_FILE};
 use crate::common::error::{Error, Result, error};
 use crate::io::folder;
@@ -35,7 +35,7 @@ pub fn in_repository(id: &dyn std::fmt::Display, all: &[String]) -> Error {
     let other = files.iter().find(|file| super::files::weights(Path::new(file)).is_some());
     error!(
         Unsupported,
-        "{id} has no {SINGLE_FILE} or {INDEX}{}; use a repository or revision that has the model in safetensors",
+        "{id} has no {SINGLE_FILE}, {TORCH_FILE} or index of shards{}; use a repository or revision that has the model in safetensors",
         other.map(|file| format!(", but {file}")).unwrap_or_default()
     )
 }
@@ -60,12 +60,17 @@ fn explain(path: &Path, files: &[String]) -> Error {
             InvalidCheckpoint,
             "{path}: cannot tell which file is the model ({file}, ...); give the GGUF file that you mean"
         )
+    } else if let Some(file) = files.iter().find(|file| is_torch_weights(file)) {
+        error!(
+            InvalidCheckpoint,
+            "{path}: cannot tell which files are the model's ({file}, ...); give a folder with {TORCH_FILE}, or with every shard and {TORCH_INDEX}"
+        )
     } else if let Some(file) =
         find(&["model.bin", ".bin.index.json", ".pth", ".pt", ".ckpt", ".bin"])
     {
         error!(
             Unsupported,
-            "{path}: {file} is a PyTorch checkpoint, and only safetensors ones are read; load it in transformers and call save_pretrained"
+            "{path}: {file} is not named as transformers names a PyTorch model; rename it to {TORCH_FILE} if it holds such a model's tensors, or else load it in transformers and call save_pretrained"
         )
     } else if files.iter().any(|file| file == "snapshots") {
         error!(

@@ -3,7 +3,9 @@
 use std::fs::{self, File, Metadata};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::strided::Strided;
 use crate::common::error::{IoContext, Result, ensure, error, zeros};
 
 #[derive(Debug)]
@@ -18,6 +20,8 @@ enum Backing {
     Closed(Stamp),
     Open(File, Stamp),
     Memory(Vec<u8>),
+    /// A tensor of another input, put into row-major order as it is read.
+    View(Arc<Input>, Strided),
 }
 
 impl std::fmt::Debug for Backing {
@@ -59,6 +63,11 @@ impl Input {
         Self { path: label.into(), len: bytes.len() as u64, backing: Backing::Memory(bytes) }
     }
 
+    pub(super) fn view(source: &Arc<Self>, view: Strided) -> Self {
+        let (path, len) = (source.path.clone(), view.len());
+        Self { path, len, backing: Backing::View(source.clone(), view) }
+    }
+
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -74,6 +83,16 @@ impl Input {
             into.copy_from_slice(&bytes[offset as usize..end as usize]);
             return Ok(());
         }
+        if let Backing::View(source, view) = &self.backing {
+            // A view can take thousands of reads, so the file is opened and checked once for all.
+            let of_file = source.with_file(|file| {
+                let read =
+                    |at, into: &mut _| file.read_exact_at(into, at).or_cannot("read", &self.path);
+                view.read_at(offset, into, &read)
+            })?;
+            let read = |at, into: &mut _| source.read_at(at, into);
+            return of_file.unwrap_or_else(|| view.read_at(offset, into, &read));
+        }
         let read = self.with_file(|file| file.read_exact_at(into, offset))?;
         read.unwrap_or(Ok(())).or_cannot("read", &self.path)
     }
@@ -88,7 +107,7 @@ impl Input {
     pub fn with_file<T>(&self, using: impl FnOnce(&File) -> T) -> Result<Option<T>> {
         let opened;
         let (file, stamp) = match &self.backing {
-            Backing::Memory(_) => return Ok(None),
+            Backing::Memory(_) | Backing::View(..) => return Ok(None),
             Backing::Open(file, stamp) => (file, stamp),
             Backing::Closed(stamp) => {
                 opened = File::open(&self.path).or_cannot("read", &self.path)?;

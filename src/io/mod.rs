@@ -8,4 +8,5 @@ pub mod input;
 pub mod json;
 pub mod pattern;
 pub mod staging;
+mod strided;
 pub mod torch;

@@ -78,8 +78,10 @@ fn a_folder_that_is_something_else_is_told_for_what_it_is() {
     let outside = json!({"weight_map": {"w": "../x.safetensors"}}).to_string();
     for (file, content, kind, mention) in [
         ("model.safetensors", POINTER, InvalidCheckpoint, "git lfs pull"),
-        ("pytorch_model.bin", "", Unsupported, "save_pretrained"),
-        ("pytorch_model-00001-of-00002.bin", "", Unsupported, "PyTorch"),
+        ("pytorch_model.bin", "", InvalidCheckpoint, "not a file that torch.save writes"),
+        ("pytorch_model.bin", POINTER, InvalidCheckpoint, "git lfs pull"),
+        ("pytorch_model-00001-of-00002.bin", "", InvalidCheckpoint, "every shard"),
+        ("model.pt", "", Unsupported, "rename it to pytorch_model.bin"),
         ("q4.gguf", "", InvalidCheckpoint, "not a whole GGUF file"),
         ("q4.gguf", POINTER, InvalidCheckpoint, "git lfs pull"),
         ("snapshots/a/x", "", InvalidCheckpoint, "snapshots"),

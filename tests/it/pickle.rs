@@ -1,21 +1,11 @@
 //! `adapter_model.bin`: torch's zip and pickle, built here byte by byte.
 
-use std::io::Write;
-
 use lorafuse::{Adapter, DType, ErrorKind, Fusion, ReadOptions, Result};
 
+use crate::support::torch::{LEGACY, ORDERED_DICT, numbers, text, zip};
 use crate::support::*;
 
 const MODULE: &str = "model.layers.0.self_attn.v_proj";
-const ORDERED_DICT: &[u8] = b"ccollections\nOrderedDict\n)R";
-
-fn text(text: &str) -> Vec<u8> {
-    [b"X", &(text.len() as u32).to_le_bytes()[..], text.as_bytes()].concat()
-}
-
-fn numbers(numbers: &[i32]) -> Vec<u8> {
-    numbers.iter().flat_map(|number| [&b"J"[..], &number.to_le_bytes()].concat()).collect()
-}
 
 /// A view of storage 0.
 fn tensor(class: &str, offset: i32, shape: [i32; 2], strides: [i32; 2]) -> Vec<u8> {
@@ -41,21 +31,6 @@ fn state_dict(a: &[u8], b: &[u8]) -> Vec<u8> {
     let key = |factor| text(&format!("base_model.model.{MODULE}.lora_{factor}.weight"));
     let b = [b"ctorch._utils\n_rebuild_parameter\n", b, b"\x88", ORDERED_DICT, b"\x87R"].concat();
     [b"\x80\x02", ORDERED_DICT, b"q\x00(", &key("A"), a, &key("B"), &b, b"u}b."].concat()
-}
-
-fn zip(records: &[(&str, &[u8])]) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    let mut archive = rawzip::ZipArchiveWriter::new(&mut bytes);
-    for (name, data) in records {
-        let name = format!("adapter_model/{name}");
-        let (mut entry, config) = archive.new_file(name.as_str()).start().unwrap();
-        let mut writer = config.wrap(&mut entry);
-        writer.write_all(data).unwrap();
-        let (_, descriptor) = writer.finish().unwrap();
-        entry.finish(descriptor).unwrap();
-    }
-    archive.finish().unwrap();
-    bytes
 }
 
 /// Both factors share a storage: one spare value, `A [3, 12]`, then `B [7, 3]` by columns.
@@ -109,6 +84,21 @@ fn views_of_a_shared_storage_fuse_in_each_type_from_a_folder_or_bytes() {
 }
 
 #[test]
+fn the_legacy_format_is_read_as_python_2_wrote_it() {
+    let case = Case::f32();
+    let pair = |factor, tensor: Vec<u8>| {
+        let key = format!("base_model.model.{MODULE}.lora_{factor}.weight");
+        [b"](U", &[key.len() as u8][..], key.as_bytes(), &tensor, b"e"].concat()
+    };
+    let a = pair("A", tensor("Float", 1, [3, 12], [12, 1]));
+    let b = pair("B", tensor("Float", 37, [7, 3], [1, 7]));
+    let pickle = [&b"ccollections\nOrderedDict\n]("[..], &a, &b, b"e\x85R."].concat();
+    let file = [LEGACY, &pickle, b"]U\x010a.", &58_u64.to_le_bytes(), &case.storage].concat();
+    case.assert_right(&case.read(&file).unwrap());
+    refused(case.read(&file[..file.len() - 1]), ErrorKind::InvalidAdapter, &["truncated"]);
+}
+
+#[test]
 fn any_other_global_is_refused_by_name() {
     let case = Case::f32();
     let on_stack = [text("decimal"), text("Decimal"), b"\x93.".to_vec()].concat();
@@ -120,8 +110,6 @@ fn any_other_global_is_refused_by_name() {
 #[test]
 fn other_files_in_its_place_are_named() {
     let case = Case::f32();
-    let legacy = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19.";
-    refused(case.read(legacy), ErrorKind::Unsupported, &["legacy"]);
     let big = zip(&[("data.pkl", &case.pickle), ("byteorder", b"big"), ("data/0", &case.storage)]);
     refused(case.read(&big), ErrorKind::Unsupported, &["big-endian"]);
     let invalid =
@@ -132,7 +120,7 @@ fn other_files_in_its_place_are_named() {
     invalid(&case.file(&[&b"}"[..], &text("epoch"), b"K\x03s."].concat()), "epoch is no tensor");
     invalid(&case.file(b"K\x03."), "not a dictionary");
     invalid(&case.file(b"}K\x01K\x03s."), "key that is no name");
-    invalid(&case.file(b"]."), "operation 0x5d");
+    invalid(&case.file(b"0."), "operation 0x30");
 
     let mut compressed = case.file(&case.pickle);
     let directory = compressed.windows(4).position(|mark| mark == b"PK\x01\x02").unwrap();

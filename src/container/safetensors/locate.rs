@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::catalog::config;
 use crate::common::error::{ErrorKind, Result, bail, ensure};
-use crate::container::{damage, files};
+use crate::container::files;
 use crate::io::folder;
 use crate::io::json::{self, Object};
 
@@ -39,16 +39,6 @@ impl Index {
 
 /// `None` if `path` is neither a folder with such weights, nor one of the usual files in one.
 pub fn locate(path: &Path) -> Result<Option<Located>> {
-    let Some(located) = find(path)? else { return Ok(None) };
-    // A shard that is absent is an error only once a plan needs it.
-    let shards = located.shards.iter().map(|shard| located.folder.join(shard));
-    shards
-        .filter(|shard| shard.exists())
-        .try_for_each(|shard| damage::check_is_downloaded(&shard, ErrorKind::InvalidCheckpoint))?;
-    Ok(Some(located))
-}
-
-fn find(path: &Path) -> Result<Option<Located>> {
     let folder = match folder::split(path)? {
         (folder, None) => folder,
         (folder, Some(file)) if [SINGLE_FILE, INDEX, config::FILE].contains(&file.as_str()) => {
@@ -87,9 +77,14 @@ pub fn index_among(files: &[String]) -> Option<&str> {
 }
 
 /// Whether the index is to be passed over. mlx-vlm's conversions come with the index of the model
-/// that they were made from.
+/// that they were made from, and a download may take every JSON file but only the PyTorch weights.
 pub fn is_stale(files: &[String], has_indexed_shard: bool) -> bool {
-    !has_indexed_shard && (has(files, SINGLE_FILE) || series(files).is_some())
+    !has_indexed_shard && (has(files, SINGLE_FILE) || series(files).is_some() || has_torch(files))
+}
+
+fn has_torch(files: &[String]) -> bool {
+    (has(files, files::TORCH_FILE) || has(files, files::TORCH_INDEX))
+        && files.iter().any(|file| files::is_torch_weights(file))
 }
 
 /// The weights among a folder's files, if no index says otherwise.
@@ -98,7 +93,9 @@ pub fn unindexed_shards(files: &[String]) -> Option<BTreeSet<String>> {
         return Some(BTreeSet::from([SINGLE_FILE.into()]));
     }
     let is_whole_model = |file: &&str| !files::is_adapter(file) && !file.contains("-of-");
-    let lone = || only(files, ".safetensors").filter(is_whole_model);
+    // Beside PyTorch weights, a file of another name is some extra, such as a value head.
+    let is_no_extra = |file: &&str| is_usual_name(file) || !has_torch(files);
+    let lone = || only(files, ".safetensors").filter(is_whole_model).filter(is_no_extra);
     series(files).or_else(|| Some(BTreeSet::from([lone()?.into()])))
 }
 
@@ -129,7 +126,7 @@ fn series(files: &[String]) -> Option<BTreeSet<String>> {
     (count > 0 && whole).then_some(found)
 }
 
-fn read_index(folder: &Path, file: &str) -> Result<Index> {
+pub fn read_index(folder: &Path, file: &str) -> Result<Index> {
     let path = folder.join(file);
     let mut fields = json::read_object(&path, ErrorKind::InvalidCheckpoint)?;
     let path = path.display();

@@ -3,7 +3,7 @@
 
 mod locate;
 #[cfg(feature = "hub-client")]
-mod remote;
+pub(super) mod remote;
 mod shards;
 mod side;
 
@@ -11,12 +11,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-pub use locate::{INDEX, SINGLE_FILE};
+pub use locate::{INDEX, Located, SINGLE_FILE, read_index};
 
 use super::output::{Fused, Output, SideFiles};
 #[cfg(feature = "hub-client")]
 use super::remote::{Fetch, Selection};
-use super::{Checkpoint, Container, Opened, files};
+use super::{Checkpoint, Container, Opened, damage, files};
 use crate::catalog::config::Config;
 use crate::catalog::{Catalog, Entries, Entry, Form};
 use crate::common::error::{ErrorKind, Problems, Result, ensure, error, printable};
@@ -24,13 +24,13 @@ use crate::io::header::{self, Header, Stored};
 use crate::io::input::Input;
 use crate::io::staging::Kind;
 use crate::record::{self, Provenance, Record};
-use locate::{Index, Located};
+use locate::Index;
 
 pub struct Folder;
 
 impl Container for Folder {
     fn open(&self, path: &Path) -> Result<Option<Checkpoint>> {
-        locate::locate(path)?.map(read).transpose()
+        locate::locate(path)?.map(|located| read(located, read_header)).transpose()
     }
 
     #[cfg(feature = "hub-client")]
@@ -63,23 +63,32 @@ impl Opened for Shards {
 fn indexed_files(folder: &Path) -> Option<Vec<PathBuf>> {
     let located = locate::locate(folder).ok()??;
     let names = located.index.iter().flat_map(Index::files).map(PathBuf::from).collect();
-    read(located).is_ok().then_some(names)
+    read(located, read_header).is_ok().then_some(names)
 }
 
 fn is_part(relative: &Path) -> bool {
     files::is_standard(relative) || relative.to_str().is_some_and(locate::is_usual_name)
 }
 
-fn read(Located { folder, shards: files, index, mut warnings }: Located) -> Result<Checkpoint> {
+fn read_header(input: &Arc<Input>) -> Result<Header> {
+    header::read(input, ErrorKind::InvalidCheckpoint)
+}
+
+/// Opens the shards that are present. One that is absent is an error only once a plan needs it.
+pub fn read(
+    Located { folder, shards: files, index, mut warnings }: Located,
+    read_header: fn(&Arc<Input>) -> Result<Header>,
+) -> Result<Checkpoint> {
     let names = files.iter().cloned().collect();
     let mut problems = Problems::default();
     let mut shards = BTreeMap::new();
     for file in files {
         let header = match Input::at(&folder.join(&file)) {
             Err(error) if error.kind() == ErrorKind::NotFound && index.is_some() => continue,
-            input => {
-                input.and_then(|input| header::read(&Arc::new(input), ErrorKind::InvalidCheckpoint))
-            }
+            input => input.and_then(|input| {
+                damage::check_is_downloaded(input.path(), ErrorKind::InvalidCheckpoint)?;
+                read_header(&Arc::new(input))
+            }),
         };
         shards.extend(problems.keep(header).map(|header| (file, header)));
     }

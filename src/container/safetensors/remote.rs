@@ -8,7 +8,7 @@ use crate::common::error::Result;
 use crate::common::limits;
 use crate::container::Checkpoint;
 use crate::container::files::{self, Weights};
-use crate::container::remote::{Fetch, Selection, at_top};
+use crate::container::remote::{Fetch, FirstBytes, Selection, at_top};
 
 /// The publisher's own format and a trainer's records. No loader reads them, so they are not
 /// worth fetching, though an export copies their small files if they are there.
@@ -29,11 +29,11 @@ pub fn select(names: &[String], fetch: Fetch) -> Result<Option<Selection>> {
         .or_else(|| locate::unindexed_shards(&top).map(Vec::from_iter));
     let settings = settings.into_iter().map(String::from).collect();
     let (side, doubtful) = side_files(names);
-    Ok(shards.map(|shards| Selection { settings, shards, indexed, side, doubtful, header_len }))
+    Ok(shards.map(|shards| Selection { settings, shards, indexed, side, doubtful, outline }))
 }
 
 /// The files that an export copies, and further weights that may or may not be among them.
-fn side_files(names: &[String]) -> (Vec<String>, Vec<String>) {
+pub fn side_files(names: &[String]) -> (Vec<String>, Vec<String>) {
     let (mut side, mut doubtful) = (Vec::new(), Vec::new());
     for name in names {
         let path = Path::new(name);
@@ -54,7 +54,12 @@ fn side_files(names: &[String]) -> (Vec<String>, Vec<String>) {
     (side, doubtful)
 }
 
-fn header_len(start: &[u8]) -> Option<u64> {
-    let length = u64::from_le_bytes(*start.first_chunk()?);
-    (length <= limits::HEADER_BYTES).then(|| 8 + length)
+/// The start of a shard up to its values. If that makes no sense, opening it will say so.
+fn outline(_: &str, len: u64, first_bytes: FirstBytes) -> Result<(Vec<u8>, u64)> {
+    let start = first_bytes(len.min(1 << 16))?;
+    let header = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
+    match header.filter(|header| *header <= limits::HEADER_BYTES).map(|header| 8 + header) {
+        Some(end) if end > start.len() as u64 => Ok((first_bytes(len.min(end))?, len)),
+        _ => Ok((start, len)),
+    }
 }

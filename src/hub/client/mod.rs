@@ -145,10 +145,9 @@ impl Hub {
     }
 
     fn model(&mut self, snapshot: &Snapshot, need: Need) -> Result<PathBuf> {
-        let fetch = |names: &[&str]| {
-            snapshot.download(names).and_then(|()| outline(snapshot, names, |_| None))
-        };
-        let Selection { mut settings, mut shards, indexed, side, doubtful, header_len } =
+        let fetch =
+            |names: &[&str]| snapshot.download(names).and_then(|()| outline(snapshot, names, None));
+        let Selection { mut settings, mut shards, indexed, side, doubtful, outline: of_shard } =
             container::select(snapshot.id(), &snapshot.names(), &fetch)?;
         if matches!(need, Need::SideFiles) && snapshot.is_online() {
             let is_read = |name: &Path| files::is_needed(name) || files::is_in_module(name);
@@ -182,7 +181,7 @@ impl Hub {
         if shards.iter().all(|shard| snapshot.has_right_size(shard) == Some(true)) {
             return Ok(snapshot.folder.clone());
         }
-        let outline = outline(snapshot, &[settings, shards].concat(), header_len)?;
+        let outline = outline(snapshot, &[settings, shards].concat(), Some(of_shard))?;
         let folder = outline.path().into();
         self.outlines.push(outline);
         Ok(folder)

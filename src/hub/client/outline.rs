@@ -9,14 +9,13 @@ use tempfile::TempDir;
 
 use super::snapshot::Snapshot;
 use crate::common::error::{Error, ErrorKind, Result};
-use crate::container::remote::HeaderLen;
+use crate::container::remote::Outline;
 
-/// Links to those of these files that are cached. The others must be shards, and `header_len` tells
-/// from the start of one where its values begin.
+/// Links to those of these files that are cached. The others must be shards, which `of_shard` outlines.
 pub fn outline(
     snapshot: &Snapshot,
     names: &[impl AsRef<str>],
-    header_len: HeaderLen,
+    of_shard: Option<Outline>,
 ) -> Result<TempDir> {
     let failed = |error: io::Error| {
         Error::new(ErrorKind::Io, format_args!("cannot write a temporary file: {error}"))
@@ -28,22 +27,13 @@ pub fn outline(
             path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
             let cached = fs::canonicalize(snapshot.folder.join(name));
             cached.and_then(|cached| symlink(cached, path)).map_err(failed)?;
-        } else {
-            let size = snapshot.files[name].size;
-            write_sparse(&path, &header(snapshot, name, size, header_len)?, size)
-                .map_err(failed)?;
+        } else if let Some(of_shard) = of_shard {
+            let first_bytes = |count| snapshot.first_bytes(name, count);
+            let (start, size) = of_shard(name, snapshot.files[name].size, &first_bytes)?;
+            write_sparse(&path, &start, size).map_err(failed)?;
         }
     }
     Ok(folder)
-}
-
-/// The start of a shard up to its values. If that makes no sense, opening it will say so.
-fn header(snapshot: &Snapshot, name: &str, size: u64, header_len: HeaderLen) -> Result<Vec<u8>> {
-    let start = snapshot.first_bytes(name, size.min(1 << 16))?;
-    match header_len(&start) {
-        Some(length) if length > start.len() as u64 => snapshot.first_bytes(name, size.min(length)),
-        _ => Ok(start),
-    }
 }
 
 fn write_sparse(path: &Path, start: &[u8], size: u64) -> io::Result<()> {

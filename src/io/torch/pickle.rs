@@ -3,14 +3,25 @@
 //! A pickle is a program for a stack machine. This one knows no functions: a call to one of torch's
 //! few constructors becomes a description of a tensor, and any other global is refused. Values
 //! refer to each other by index, so sharing costs nothing and nothing is recursive.
+//!
+//! No crate can do this job, which needs the place of each tensor in its file. `pytorch-reader` 0.23
+//! and `anamnesis` 0.7 hand out values only as whole tensors, and do not say where those lie or which
+//! share a storage. `candle-core` 0.11 is a whole tensor library, whose reader skips entries that it
+//! does not understand. `serde-pickle` 1.2 lacks the persistent ids by which torch names storages.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 
 use crate::common::dtype::DType;
 use crate::common::error::{Error, Result, bail, ensure, error};
 use crate::common::limits;
 
-const STORAGES: [(&str, DType); 10] = [
+const REMEDY: &str =
+    "if you trust it, load it in Python and save it as safetensors, as save_pretrained does";
+/// The longest key of a storage. Torch's are numbers.
+const KEY_BYTES: usize = 64;
+
+const STORAGES: [(&str, DType); 11] = [
     ("FloatStorage", DType::F32),
     ("HalfStorage", DType::F16),
     ("BFloat16Storage", DType::BF16),
@@ -21,7 +32,26 @@ const STORAGES: [(&str, DType); 10] = [
     ("CharStorage", DType::I8),
     ("ByteStorage", DType::U8),
     ("BoolStorage", DType::Bool),
+    ("ComplexFloatStorage", DType::C64),
 ];
+/// Newer types have no class of storage. Their tensors name the type, and view a storage of bytes.
+const TYPES: [(&str, DType); 8] = [
+    ("float8_e4m3fn", DType::F8E4M3),
+    ("float8_e4m3fnuz", DType::F8E4M3Fnuz),
+    ("float8_e5m2", DType::F8E5M2),
+    ("float8_e5m2fnuz", DType::F8E5M2Fnuz),
+    ("float8_e8m0fnu", DType::F8E8M0),
+    ("uint16", DType::U16),
+    ("uint32", DType::U32),
+    ("uint64", DType::U64),
+];
+
+pub struct StateDict<'a> {
+    /// The named tensors, in order.
+    pub views: Vec<(&'a str, View<'a>)>,
+    /// The size of each storage in bytes, by its key.
+    pub storages: HashMap<&'a str, u64>,
+}
 
 /// A tensor as a view of a storage, counted in elements.
 pub struct View<'a> {
@@ -34,20 +64,26 @@ pub struct View<'a> {
 
 #[derive(Clone, Copy)]
 enum Value<'a> {
-    /// None, a boolean or a negative number.
+    /// None, a boolean, or a number that is no count.
     Other,
     Count(usize),
     Text(&'a str),
     /// A range of `items`.
     Tuple(usize, usize),
+    /// An index into `lists`, as is the next.
     Dict(usize),
+    List(usize),
     Storage(&'a str, DType),
     /// With its arguments, a range of `items`.
     Tensor(usize, usize),
     StorageClass(DType),
+    Type(DType),
+    TensorClass,
     NewDict,
     NewTensor,
     NewParameter,
+    /// Makes a tensor that has attributes.
+    NewWithState,
 }
 
 #[derive(Default)]
@@ -57,47 +93,110 @@ struct Machine<'a> {
     marks: Vec<usize>,
     memo: HashMap<usize, Value<'a>>,
     items: Vec<Value<'a>>,
-    /// Of each, keys and values in turn.
-    dicts: Vec<Vec<Value<'a>>>,
+    /// A dictionary is a list of keys and values in turn.
+    lists: Vec<Vec<Value<'a>>>,
+    storages: HashMap<&'a str, u64>,
+}
+
+pub fn truncated(why: impl Display) -> Error {
+    error!(InvalidCheckpoint, "it is truncated or damaged ({why}); fetch or save it again")
 }
 
 fn damaged() -> Error {
-    error!(InvalidAdapter, "its pickle is damaged; fetch or save it again")
+    truncated("its pickle makes no sense")
 }
 
-/// The named tensors of a state dict, in order.
-pub fn state_dict(pickle: &[u8]) -> Result<Vec<(&str, View<'_>)>> {
-    let mut machine = Machine { rest: pickle, ..Machine::default() };
-    let remedy = "save the adapter with save_pretrained";
-    let Value::Dict(root) = machine.run()? else {
-        bail!(InvalidAdapter, "it is not a dictionary of tensors; {remedy}");
+pub fn check_len(len: u64) -> Result<()> {
+    let limit = limits::PICKLE_BYTES;
+    ensure!(len <= limit, Limit, "its pickle is past the limit of {limit} bytes");
+    Ok(())
+}
+
+/// Lets `decode` read the pickles that a file of `len` bytes begins with. Nothing says how long they
+/// are, so it gets more of the file for as long as it fails with no bytes left.
+pub fn at_start<T>(
+    len: u64,
+    first_bytes: &dyn Fn(u64) -> Result<Vec<u8>>,
+    decode: impl Fn(&mut &[u8]) -> Result<T>,
+) -> Result<T> {
+    let mut count = 1 << 16;
+    loop {
+        let start = first_bytes(len.min(count))?;
+        let mut rest = &start[..];
+        match decode(&mut rest) {
+            Err(_) if rest.is_empty() && count < len => check_len(count + 1)?,
+            outcome => return outcome,
+        }
+        count = limits::PICKLE_BYTES.min(count * 8);
+    }
+}
+
+/// Decodes the pickle that `rest` begins with, and moves `rest` past what was read. So do the next two.
+pub fn state_dict<'a>(rest: &mut &'a [u8]) -> Result<StateDict<'a>> {
+    let (machine, Value::Dict(root)) = Machine::run(rest)? else {
+        bail!(InvalidCheckpoint, "it is not a dictionary of tensors; {REMEDY}");
     };
-    let entries = machine.dicts[root].chunks(2).map(|entry| match *entry {
+    let entries = machine.lists[root].chunks(2).map(|entry| match *entry {
         [Value::Text(name), Value::Tensor(start, end)] => Ok((name, machine.view(start, end)?)),
-        [Value::Text(name), _] => bail!(InvalidAdapter, "its entry {name} is no tensor; {remedy}"),
-        _ => bail!(InvalidAdapter, "it has a key that is no name; {remedy}"),
+        [Value::Text(name), _] => bail!(
+            InvalidCheckpoint,
+            "its entry {name} is no tensor; save a dictionary that holds only the tensors"
+        ),
+        _ => bail!(InvalidCheckpoint, "it has a key that is no name; {REMEDY}"),
     });
-    entries.collect()
+    Ok(StateDict { views: entries.collect::<Result<_>>()?, storages: machine.storages })
+}
+
+/// A list of strings.
+pub fn texts<'a>(rest: &mut &'a [u8]) -> Result<Vec<&'a str>> {
+    let (machine, Value::List(root)) = Machine::run(rest)? else { return Err(damaged()) };
+    let text = |item: &Value<'a>| if let Value::Text(it) = item { Ok(*it) } else { Err(damaged()) };
+    machine.lists[root].iter().map(text).collect()
+}
+
+pub fn skip(rest: &mut &[u8]) -> Result<()> {
+    Machine::run(rest).map(drop)
 }
 
 fn global(module: &str, name: &str) -> Result<Value<'static>> {
-    let storage = STORAGES.iter().find(|(class, _)| (module, name) == ("torch", class));
-    Ok(match (module, name, storage) {
-        (.., Some((_, dtype))) => Value::StorageClass(*dtype),
-        ("collections", "OrderedDict", _) => Value::NewDict,
-        ("torch._utils", "_rebuild_tensor_v2", _) => Value::NewTensor,
-        ("torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state", _) => {
-            Value::NewParameter
+    let find = |table: &[(&str, DType)]| table.iter().find(|it| it.0 == name).map(|it| it.1);
+    let value = match (module, name) {
+        ("collections", "OrderedDict") => Some(Value::NewDict),
+        ("torch", "Tensor") => Some(Value::TensorClass),
+        ("torch", _) => find(&STORAGES).map(Value::StorageClass).or(find(&TYPES).map(Value::Type)),
+        ("torch.storage", "UntypedStorage") => Some(Value::StorageClass(DType::U8)),
+        ("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3") => {
+            Some(Value::NewTensor)
         }
-        _ => bail!(
+        ("torch._utils", "_rebuild_parameter" | "_rebuild_parameter_with_state") => {
+            Some(Value::NewParameter)
+        }
+        ("torch._tensor", "_rebuild_from_type_v2") => Some(Value::NewWithState),
+        _ => None,
+    };
+    value.ok_or_else(|| {
+        error!(
             Unsupported,
-            "it refers to {module}.{name}, which is no part of plain tensors, and nothing in a pickle is run; if you trust the file, save it again as safetensors"
-        ),
+            "it refers to {module}.{name}, which is no part of plain tensors, and nothing in a pickle is run; {REMEDY}"
+        )
     })
 }
 
+/// A little-endian number, unless it is too large.
+fn count(bytes: &[u8]) -> Option<usize> {
+    let push = |number: usize, byte: &u8| number.checked_mul(256)?.checked_add((*byte).into());
+    bytes.iter().rev().try_fold(0, push)
+}
+
 impl<'a> Machine<'a> {
-    fn run(&mut self) -> Result<Value<'a>> {
+    fn run(rest: &mut &'a [u8]) -> Result<(Self, Value<'a>)> {
+        let mut machine = Self { rest, ..Self::default() };
+        let root = machine.steps();
+        *rest = machine.rest;
+        Ok((machine, root?))
+    }
+
+    fn steps(&mut self) -> Result<Value<'a>> {
         for _ in 0..limits::PICKLE_OPERATIONS {
             match self.take(1)?[0] {
                 b'.' => return self.pop(),
@@ -118,9 +217,12 @@ impl<'a> Machine<'a> {
             b'J' => self.signed(4)?,               // BININT
             0x8a => self.number(1).and_then(|len| self.signed(len))?, // LONG1
             b'G' => self.take(8).map(|_| Value::Other)?, // BINFLOAT
-            0x8c => self.text(1)?,                 // SHORT_BINUNICODE
-            b'X' => self.text(4)?,                 // BINUNICODE
-            b'}' => self.dict(),                   // EMPTY_DICT
+            0x8c | b'U' => self.text(1)?,          // SHORT_BINUNICODE, SHORT_BINSTRING
+            b'X' | b'T' => self.text(4)?,          // BINUNICODE, BINSTRING
+            b'}' => Value::Dict(self.list(Vec::new())), // EMPTY_DICT
+            b']' => Value::List(self.list(Vec::new())), // EMPTY_LIST
+            b'a' => self.append(1)?,               // APPEND
+            b'e' => self.marked().and_then(|count| self.append(count))?, // APPENDS
             b')' => self.tuple(0)?,                // EMPTY_TUPLE
             0x85..=0x87 => self.tuple(usize::from(code - 0x84))?, // TUPLE1 to TUPLE3
             b't' => self.marked().and_then(|count| self.tuple(count))?, // TUPLE
@@ -142,46 +244,87 @@ impl<'a> Machine<'a> {
                 (Value::Text(name), Value::Text(module)) => global(module, name)?,
                 _ => return Err(damaged()),
             },
-            // BINPERSID
-            b'Q' => match *self.arguments()? {
-                [Value::Text("storage"), Value::StorageClass(dtype), Value::Text(key), _, _] => {
-                    Value::Storage(key, dtype)
-                }
-                _ => return Err(damaged()),
-            },
-            // REDUCE
-            b'R' => match (self.pop()?, self.pop()?) {
-                (Value::Tuple(start, end), Value::NewDict) if start == end => self.dict(),
-                (Value::Tuple(start, end), Value::NewTensor) => Value::Tensor(start, end),
-                (Value::Tuple(start, end), Value::NewParameter) if start < end => self.items[start],
-                _ => return Err(damaged()),
-            },
+            b'Q' => self.storage()?, // BINPERSID
+            b'R' => self.call()?,    // REDUCE
             // BUILD. A state dict's attributes hold its modules' versions.
             b'b' => match (self.pop()?, self.pop()?) {
                 (_, dict @ Value::Dict(_)) => dict,
                 _ => return Err(damaged()),
             },
             _ => bail!(
-                InvalidAdapter,
-                "its pickle has the operation {code:#04x}, which a dictionary of tensors does not; save the adapter with save_pretrained"
+                InvalidCheckpoint,
+                "its pickle has the operation {code:#04x}, which a dictionary of tensors does not; {REMEDY}"
             ),
         };
         self.stack.push(value);
         Ok(())
     }
 
+    fn storage(&mut self) -> Result<Value<'a>> {
+        // The legacy format adds a None, where torch 0.3 could describe a view of the storage.
+        let ([kind, class, key, _, count] | [kind, class, key, _, count, Value::Other]) =
+            *self.arguments()?
+        else {
+            return Err(damaged());
+        };
+        match (kind, class, key, count) {
+            (
+                Value::Text("storage"),
+                Value::StorageClass(dtype),
+                Value::Text(key),
+                Value::Count(count),
+            ) if key.len() <= KEY_BYTES => {
+                let bytes = dtype.bytes_for(&[count]).ok_or_else(damaged)?;
+                self.storages.entry(key).or_insert(bytes as u64);
+                Ok(Value::Storage(key, dtype))
+            }
+            _ => Err(damaged()),
+        }
+    }
+
+    fn call(&mut self) -> Result<Value<'a>> {
+        let (Value::Tuple(start, end), function) = (self.pop()?, self.pop()?) else {
+            return Err(damaged());
+        };
+        match (function, &self.items[start..end]) {
+            (Value::NewDict, []) => Ok(Value::Dict(self.list(Vec::new()))),
+            // Python 2 gives the entries as a list of pairs.
+            (Value::NewDict, &[Value::List(pairs)]) => {
+                let mut entries = Vec::new();
+                for pair in std::mem::take(&mut self.lists[pairs]) {
+                    match pair {
+                        Value::List(at) if self.lists[at].len() == 2 => {
+                            entries.extend(&self.lists[at])
+                        }
+                        _ => return Err(damaged()),
+                    }
+                }
+                Ok(Value::Dict(self.list(entries)))
+            }
+            (Value::NewTensor, _) => Ok(Value::Tensor(start, end)),
+            (Value::NewParameter, &[tensor, ..]) => Ok(tensor),
+            (
+                Value::NewWithState,
+                &[Value::NewTensor, Value::TensorClass, Value::Tuple(start, end), _],
+            ) => Ok(Value::Tensor(start, end)),
+            _ => Err(damaged()),
+        }
+    }
+
+    /// If there are too few bytes, none are left afterwards.
     fn take(&mut self, len: usize) -> Result<&'a [u8]> {
-        self.rest.split_off(..len).ok_or_else(damaged)
+        let taken = self.rest.split_off(..len.min(self.rest.len()));
+        taken.filter(|it| it.len() == len).ok_or_else(|| truncated("its pickle ends too early"))
     }
 
     fn number(&mut self, len: usize) -> Result<usize> {
-        let push = |number: usize, byte: &u8| number.checked_mul(256)?.checked_add((*byte).into());
-        self.take(len)?.iter().rev().try_fold(0, push).ok_or_else(damaged)
+        count(self.take(len)?).ok_or_else(damaged)
     }
 
     fn signed(&mut self, len: usize) -> Result<Value<'a>> {
-        let is_negative = self.rest.get(..len).and_then(<[u8]>::last).is_some_and(|top| *top > 127);
-        self.number(len).map(|count| if is_negative { Value::Other } else { Value::Count(count) })
+        let bytes = self.take(len)?;
+        let is_negative = bytes.last().is_some_and(|top| *top > 127);
+        Ok(count(bytes).filter(|_| !is_negative).map_or(Value::Other, Value::Count))
     }
 
     fn text(&mut self, width: usize) -> Result<Value<'a>> {
@@ -190,7 +333,7 @@ impl<'a> Machine<'a> {
     }
 
     fn line(&mut self) -> Result<&'a str> {
-        let len = self.rest.iter().position(|byte| *byte == b'\n').ok_or_else(damaged)?;
+        let len = self.rest.iter().position(|byte| *byte == b'\n').unwrap_or(self.rest.len());
         str::from_utf8(&self.take(len + 1)?[..len]).map_err(|_| damaged())
     }
 
@@ -219,15 +362,22 @@ impl<'a> Machine<'a> {
         Ok(Value::Tuple(start, self.items.len()))
     }
 
-    fn dict(&mut self) -> Value<'a> {
-        self.dicts.push(Vec::new());
-        Value::Dict(self.dicts.len() - 1)
+    fn list(&mut self, items: Vec<Value<'a>>) -> usize {
+        self.lists.push(items);
+        self.lists.len() - 1
+    }
+
+    fn append(&mut self, count: usize) -> Result<Value<'a>> {
+        let items = self.pop_many(count)?;
+        let Value::List(at) = self.pop()? else { return Err(damaged()) };
+        self.lists[at].extend(items);
+        Ok(Value::List(at))
     }
 
     fn set_items(&mut self, count: usize) -> Result<Value<'a>> {
         let items = self.pop_many(count)?;
         let (Value::Dict(at), 0) = (self.pop()?, count % 2) else { return Err(damaged()) };
-        self.dicts[at].extend(items);
+        self.lists[at].extend(items);
         Ok(Value::Dict(at))
     }
 
@@ -243,17 +393,20 @@ impl<'a> Machine<'a> {
     }
 
     fn view(&self, start: usize, end: usize) -> Result<View<'a>> {
-        let arguments = &self.items[start..end];
-        // A seventh argument would mark the values as negated or conjugated.
-        ensure!(
-            arguments.len() != 7,
-            Unsupported,
-            "it has a lazily negated tensor; call resolve_neg() before saving"
-        );
-        let [Value::Storage(storage, dtype), Value::Count(offset), shape, strides, _, _] =
-            *arguments
+        let [Value::Storage(storage, dtype), Value::Count(offset), shape, strides, ref more @ ..] =
+            self.items[start..end]
         else {
             return Err(damaged());
+        };
+        let dtype = match *more {
+            [] | [_, _] => dtype,
+            [_, _, Value::Type(own)] => own,
+            // A further argument marks the values as negated or conjugated.
+            [_, _, _, ..] => bail!(
+                Unsupported,
+                "it has a lazily negated or conjugated tensor; call resolve_neg() and resolve_conj() before saving"
+            ),
+            [_] => return Err(damaged()),
         };
         let (shape, strides) = (self.lengths(shape)?, self.lengths(strides)?);
         if shape.len() != strides.len() {

@@ -3,6 +3,7 @@
 mod leftovers;
 mod overwrite;
 mod side_files;
+mod torch;
 
 use std::fs;
 use std::path::{Path, PathBuf};

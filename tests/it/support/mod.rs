@@ -11,6 +11,7 @@ mod models;
 mod packed;
 #[cfg(target_os = "linux")]
 mod process;
+pub mod torch;
 
 pub use array::*;
 pub use draft::*;

@@ -6,6 +6,7 @@ mod mock;
 mod network;
 mod offline;
 mod selection;
+mod torch;
 mod variables;
 mod xet;
 

@@ -116,12 +116,12 @@ fn gated_and_missing_repositories_have_their_own_messages() {
 #[test]
 fn what_cannot_succeed_fetches_no_weights() {
     let desk = Desk::new();
-    let pickled = Repo::of(Folder::new().write("pytorch_model.bin", "."));
+    let pickled = Repo::of(Folder::new().write("consolidated.00.pth", "."));
     let hub = MockHub::start(repos(&desk).into_iter().chain([("org/pickled", pickled)]));
     let lines = [
         ("--model org/adapter --adapter adapter", "wrong way round"),
         ("--model base --adapter org/base", "wrong way round"),
-        ("--model org/pickled --adapter adapter", "but pytorch_model.bin"),
+        ("--model org/pickled --adapter adapter", "but consolidated.00.pth"),
         ("--model base --adapter org/pickled", "no adapter"),
         ("--model org/base --adapter adaptor", "adaptor does not exist"),
     ];
