@@ -136,13 +136,13 @@ fn only_a_head_may_be_new() {
 }
 
 #[test]
-fn what_conversion_to_mlx_changes_does_not_cross_between_the_tools() {
+fn what_cannot_follow_conversion_to_mlx_does_not_cross_between_the_tools() {
     for (model_type, key, shape, mention) in [
-        ("qwen3_5", "model.norm.weight", &[4][..], Some("adds 1")),
-        ("llama", "model.norm.weight", &[4], None),
+        ("llama", "model.norm.weight", &[4][..], None),
+        ("qwen3_5", "model.visual.blocks.0.norm1.weight", &[4], None),
+        ("muse_spark", "model.layers.0.post_attention_layernorm.weight", &[4], None),
         ("qwen3_5", "model.layers.0.linear_attn.norm.weight", &[4], None),
         ("mamba", "layers.0.conv.weight", &[4, 3, 3], Some("axes")),
-        ("gpt2", PROJECTION, &[4, 4], Some("transposes")),
         ("falcon_h1", "layers.0.q.weight", &[4, 4], Some("constants")),
     ] {
         let model = Model::with(&[(key, shape)], json!({"model_type": model_type}));

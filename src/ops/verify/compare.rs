@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::portion::Portion;
 use super::tolerance::{ARITHMETIC, Tolerance};
 use super::weight::{Weight, pieces};
 use crate::common::error::Result;
@@ -30,6 +31,10 @@ pub struct Comparison<'a> {
     pub rows: Range<usize>,
     pub cols: usize,
     pub edits: Vec<Edit>,
+    /// Which rows of the source are in the fused weight, unless the two have the same rows.
+    pub portion: Option<Portion>,
+    /// Whether conversion to MLX has added 1 to each value.
+    pub has_gained_one: bool,
 }
 
 /// The value that is furthest past its bound.
@@ -120,12 +125,21 @@ impl Tally {
 
 impl Comparison<'_> {
     pub fn count(&self) -> usize {
-        self.rows.len() * self.cols
+        self.fused_rows(self.rows.clone()).len() * self.cols
+    }
+
+    /// Whether the fused weight should hold the source's values, in the same places.
+    pub fn is_plain(&self) -> bool {
+        self.portion.is_none() && !self.has_gained_one
+    }
+
+    fn fused_rows(&self, rows: Range<usize>) -> Range<usize> {
+        self.portion.as_ref().map_or(rows.clone(), |portion| portion.fused_rows(rows))
     }
 
     /// The size of the fused values that it reads.
     pub fn bytes(&self) -> u64 {
-        self.fused.storage.bytes(&[self.rows.len(), self.cols])
+        self.fused.storage.bytes(&[self.fused_rows(self.rows.clone()).len(), self.cols])
     }
 
     /// The same comparison with every update transposed. Unless its rows are a whole square matrix,
@@ -137,17 +151,23 @@ impl Comparison<'_> {
 
     pub fn tally(&self, Context { cache, options }: &Context) -> Result<Tally> {
         let Self { source, fused, cols, .. } = self;
-        let tolerance = if self.is_bystander && source.is_stored_like(fused) {
+        let tolerance = if self.is_bystander && source.is_stored_like(fused) && !self.has_gained_one
+        {
             Tolerance::exact()
         } else {
             let base = self.replaced.as_ref().unwrap_or(source).storage.real();
             Tolerance::new(source.storage, base, fused.storage, &self.edits)
         };
         let blocks = || {
-            let ranges = pieces(self.rows.clone(), source.block_size() / cols);
-            ranges.map(|rows| {
+            let size =
+                self.portion.as_ref().map_or(source.block_size(), |it| it.block_size(source));
+            pieces(self.rows.clone(), size / cols).map(|rows| {
                 options.proceed()?;
-                Ok((rows.clone(), source.rows(rows, *cols)?))
+                let values = match &self.portion {
+                    Some(portion) => portion.read(source, rows.clone())?,
+                    None => source.rows(rows.clone(), *cols)?,
+                };
+                Ok((rows, values))
             })
         };
         let references = self.edits.iter().map(|edit| {
@@ -162,17 +182,23 @@ impl Comparison<'_> {
         let mut tally = Tally::default();
         let [mut new, mut bounds, mut steps] = [(); 3].map(|()| vec![0.0; *cols]);
         for block in blocks() {
-            let (block, old) = block?;
-            let found = fused.rows(block.clone(), *cols)?;
+            let (block, mut old) = block?;
+            let fused_rows = self.fused_rows(block.clone());
+            if fused_rows.is_empty() {
+                continue;
+            }
+            let found = fused.rows(fused_rows.clone(), *cols)?;
             let changes = references.iter().map(|(edit, reference, product)| {
                 let rows = edit.own_rows(block.clone());
                 let terms = product.as_ref().map(|product| product.term_sizes(rows.clone()));
                 Ok((edit.strength, reference(rows, &old)?, terms.transpose()?))
             });
             let changes = changes.collect::<Result<Vec<_>>>()?;
-            for (at, row) in block.enumerate() {
+            let is_here = |row: &usize| !self.fused_rows(*row..row + 1).is_empty();
+            let own = block.clone().filter(is_here).map(|row| row - block.start);
+            for ((at, row), found) in own.zip(fused_rows).zip(found.chunks(*cols)) {
                 let span = at * cols..(at + 1) * cols;
-                let (old, found) = (&old[span.clone()], &found[span.clone()]);
+                let old = &mut old[span.clone()];
                 new.copy_from_slice(old);
                 // Each adapter's change, and each rank within it, is rounded even if they cancel in
                 // the sum. So the tolerance follows their sizes, and not the size of the sum.
@@ -184,6 +210,13 @@ impl Comparison<'_> {
                     new.iter_mut().zip(change).for_each(|(sum, change)| *sum += strength * change);
                 }
                 tolerance.row(old, &new, size, &mut bounds, &mut steps);
+                if self.has_gained_one {
+                    // The values are rounded once more, at their new size.
+                    let before = bounds.clone();
+                    old.iter_mut().chain(&mut new).for_each(|value| *value += 1.0);
+                    tolerance.row(old, &new, 0.0, &mut bounds, &mut steps);
+                    bounds.iter_mut().zip(before).for_each(|(bound, before)| *bound += before);
+                }
                 tally.add_row(row * cols, [old, &new, found, &bounds, &steps]);
             }
         }

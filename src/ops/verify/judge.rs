@@ -34,7 +34,8 @@ fn is_right(comparison: &Comparison, tally: &Tally) -> bool {
 pub fn judge(comparison: &Comparison, context: &Context) -> Result<Judgement> {
     let Comparison { name, source, fused, .. } = comparison;
     let is_whole = comparison.count() == source.shape.iter().product::<usize>();
-    if comparison.edits.is_empty() && is_whole && source.has_same_bytes(fused, context.options)? {
+    let is_copy = comparison.edits.is_empty() && is_whole && comparison.is_plain();
+    if is_copy && source.has_same_bytes(fused, context.options)? {
         return Ok(Judgement::default());
     }
     if !(source.can_decode() && fused.can_decode()) {
@@ -59,7 +60,16 @@ pub fn judge(comparison: &Comparison, context: &Context) -> Result<Judgement> {
         return Ok(Judgement { finding: None, retained, is_noisy });
     }
     let (kind, mut what) = diagnose(comparison, &tally, context)?;
-    if !is_whole {
+    if comparison.has_gained_one {
+        what += " (conversion to MLX adds 1 to it)";
+    }
+    if let Some(portion) = &comparison.portion {
+        what = format!(
+            "in rows {:?} of {} {what}",
+            portion.fused_rows(comparison.rows.clone()),
+            portion.key
+        );
+    } else if !is_whole {
         what = format!("in rows {:?} {what}", comparison.rows);
     }
     let mut finding = Finding::new(kind, name, what);
@@ -114,8 +124,8 @@ fn diagnose(comparison: &Comparison, tally: &Tally, context: &Context) -> Result
 
 fn is_transposed(comparison: &Comparison, context: &Context) -> Result<bool> {
     let Comparison { rows, cols, edits, .. } = comparison;
-    let can_flip =
-        rows.len() == *cols && edits.iter().all(|edit| edit.update.fits_transposed(*cols));
+    let can_flip = rows.len() == *cols
+        && edits.iter().all(|edit| edit.rows == *rows && edit.update.fits_transposed(*cols));
     if edits.is_empty() || !can_flip {
         return Ok(false);
     }
@@ -126,7 +136,7 @@ fn is_transposed(comparison: &Comparison, context: &Context) -> Result<bool> {
 fn is_not_replaced(comparison: &Comparison, context: &Context) -> Result<bool> {
     let base = comparison.replaced.clone();
     let Some(source) =
-        base.filter(|base| base.shape == comparison.fused.shape && base.can_decode())
+        base.filter(|base| base.shape == comparison.source.shape && base.can_decode())
     else {
         return Ok(false);
     };

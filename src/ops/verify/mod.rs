@@ -10,6 +10,8 @@ mod inputs;
 mod judge;
 mod outcome;
 mod pairing;
+mod portion;
+mod restacked;
 mod settings;
 mod side;
 mod tolerance;
@@ -44,7 +46,8 @@ pub fn verify(
         "only one of the base and the fused model is GGUF, so their tensors cannot be compared; give the base in the fused model's format"
     );
     tied::check(plan, base)?;
-    let Pairing { mut comparisons, mut findings, buffers } = Pairing::of(plan, base, fused)?;
+    let Pairing { mut comparisons, mut findings, buffers, left_out } =
+        Pairing::of(plan, base, fused)?;
     config::check(plan, fused.catalog(), &mut findings);
     classifier::excuse_unused(plan, fused.catalog(), &mut findings);
     let mut side_warnings = settings::check(plan, fused.catalog(), &mut findings);
@@ -87,6 +90,7 @@ pub fn verify(
         }
     };
     warn("buffers that only one checkpoint stores were not compared", buffers.iter().collect());
+    warn("the fused checkpoint lacks tensors that mlx-lm does not use", left_out.iter().collect());
     warn(
         "some updates are so small beside their rounding noise that a halved one could pass",
         noisy.into_iter().collect(),

@@ -4,13 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::compare::Comparison;
 use super::outcome::{Finding, FindingKind as Kind};
+use super::portion::Portion;
+use super::restacked::Restacked;
 use super::weight::Weight;
+use crate::catalog::Form;
 use crate::codec::weight_of;
 use crate::common::error::Result;
 use crate::common::{limits, names};
 use crate::container::Checkpoint;
 use crate::family::conv1d::is_projection;
+use crate::family::{mlx_conversion, roles};
 use crate::plan::Plan;
+use crate::plan::place::form::form_of;
 use crate::plan::place::layout::Layout;
 use crate::plan::place::layout::LayoutGuard;
 use crate::plan::place::resolve::Index;
@@ -35,11 +40,24 @@ pub struct Pairing<'a> {
     pub findings: Vec<Finding>,
     /// Those that only one side stores.
     pub buffers: Vec<String>,
+    /// The untouched tensors that conversion to MLX dropped.
+    pub left_out: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+struct Models<'a> {
+    base: &'a Checkpoint,
+    fused: &'a Checkpoint,
+    /// Whether the fused model is in mlx-lm's form, and the base is not.
+    was_converted: bool,
 }
 
 impl<'a> Pairing<'a> {
     pub fn of(plan: &'a Plan, base: &'a Checkpoint, fused: &'a Checkpoint) -> Result<Self> {
         let (catalog, mut pairing) = (fused.catalog(), Self::default());
+        let forms = [base, fused].map(|it| form_of(it.catalog()));
+        let was_converted = forms == [Some(Form::Original), Some(Form::Mlx)];
+        let models = Models { base, fused, was_converted };
         // A plan carries an untouched quantized weight as three tensors.
         let steps =
             plan.steps.iter().filter(|step| weight_of(&plan.base, &step.name) == *step.name);
@@ -61,24 +79,41 @@ impl<'a> Pairing<'a> {
         // A tied tensor may be stored under its leader's name alone, or under both.
         let ties = Ties::of(&plan.base);
         let leaders: BTreeMap<_, _> = ties.followers().filter(|_| !plan.report.is_untied).collect();
+        let mut missing = BTreeMap::new();
         for (name, step) in &steps {
             match find(name) {
-                Some(key) => pairing.add(name, step, base, fused, &key)?,
+                Some(key) => pairing.add(name, step, models, &key, None)?,
                 None if leaders.contains_key(name) => {}
-                None if step.edits.is_empty() && is_buffer(name, &step.shape) => {
-                    pairing.buffers.push(name.to_string());
-                }
-                None => {
-                    let what = "is missing from the fused checkpoint";
-                    pairing.findings.push(Finding::new(Kind::MissingTensor, name, what));
-                }
+                None => _ = missing.insert(*name, *step),
             }
         }
         for (name, leader) in leaders.iter().filter(|(name, _)| !steps.contains_key(*name)) {
             if let Some(step) = steps.get(leader)
                 && let Some(key) = find(name)
             {
-                pairing.add(name, step, base, fused, &key)?;
+                pairing.add(name, step, models, &key, None)?;
+            }
+        }
+        let mut restacked = Restacked::find(&plan.base, &missing, catalog, &mut unclaimed);
+        // A model that keeps its towers must keep all of them.
+        let has_towers = catalog.names().any(roles::is_in_tower);
+        for (name, step) in missing {
+            let may_be_left_out = || {
+                mlx_conversion::leaves_out(&plan.base.config, name)
+                    && !(has_towers && roles::is_in_tower(name))
+            };
+            let (portions, is_whole) = restacked.take(step);
+            if portions.is_empty() && step.edits.is_empty() && is_buffer(name, &step.shape) {
+                pairing.buffers.push(name.into());
+            } else if was_converted && is_bystander(step) && may_be_left_out() {
+                pairing.left_out.push(name.into());
+            } else if !is_whole {
+                let part = if portions.is_empty() { "" } else { " in part" };
+                let what = format!("is missing{part} from the fused checkpoint");
+                pairing.findings.push(Finding::new(Kind::MissingTensor, name, what));
+            }
+            for portion in portions {
+                pairing.add(name, step, models, &portion.key.clone(), Some(portion))?;
             }
         }
         for key in unclaimed {
@@ -92,13 +127,14 @@ impl<'a> Pairing<'a> {
         Ok(pairing)
     }
 
+    /// Compares a weight, or a portion of it, with the fused model's `key`.
     fn add(
         &mut self,
         name: &str,
         step: &'a Step,
-        base: &'a Checkpoint,
-        checkpoint: &'a Checkpoint,
+        Models { base, fused: checkpoint, was_converted }: Models<'a>,
         key: &str,
+        portion: Option<Portion>,
     ) -> Result<()> {
         let (source, replaced) = match &step.source {
             Source::Base(origin) => (Weight::open(base, origin)?, None),
@@ -108,7 +144,7 @@ impl<'a> Pairing<'a> {
             self.findings.push(Finding::new(kind, name, what));
             Ok(())
         };
-        let fused = match Weight::open(checkpoint, key) {
+        let mut fused = match Weight::open(checkpoint, key) {
             Ok(fused) => fused,
             Err(error) => {
                 return refuse(Kind::NotCompared, format!("cannot be read: {}", error.marked()));
@@ -118,6 +154,7 @@ impl<'a> Pairing<'a> {
             LayoutGuard::of(checkpoint.catalog()).layout() == Layout::Conv1d
         };
         let is_flipped = is_projection(name)
+            && portion.is_none()
             && source.shape.len() == 2
             && step.rows() > 0
             && is_conv1d(base) != is_conv1d(checkpoint);
@@ -125,13 +162,17 @@ impl<'a> Pairing<'a> {
         // lie along its rows.
         let orient = |weight: Weight<'a>| if is_flipped { weight.transposed() } else { weight };
         let (source, replaced) = (orient(source), replaced.map(orient));
-        if source.shape != fused.shape {
+        if was_converted && mlx_conversion::keeps_order(&source.shape, &fused.shape) {
+            fused.shape = source.shape.clone();
+        }
+        if source.shape != fused.shape && portion.is_none() {
             let what = format!("is {:?}, and should be {:?}", fused.shape, source.shape);
             return refuse(Kind::WrongShape, what);
         }
         let is_grouped = source.storage.is_quantized() || fused.storage.is_quantized();
-        let cols = match source.shape.last() {
-            Some(cols) if is_flipped || (is_grouped && step.edits.is_empty()) => *cols,
+        let cols = match (&portion, source.shape.last()) {
+            (Some(portion), _) => portion.cols,
+            (_, Some(cols)) if is_flipped || (is_grouped && step.edits.is_empty()) => *cols,
             _ => step.cols,
         }
         .max(1);
@@ -139,10 +180,21 @@ impl<'a> Pairing<'a> {
             return refuse(Kind::NotCompared, "has rows past the limit on their length".into());
         }
 
-        let rows = 0..source.shape.iter().product::<usize>() / cols;
+        let Some(edits) = portion.as_ref().map_or(Some(step.edits.clone()), |it| it.edits(step))
+        else {
+            let what = format!(
+                "is rearranged into {key}, where its update cannot be followed; verify the merge before it is converted"
+            );
+            return refuse(Kind::NotCompared, what);
+        };
+        let all = 0..source.shape.iter().product::<usize>() / cols;
+        let rows = portion.as_ref().map_or(all, Portion::rows);
         let whole = Comparison {
             name: name.into(),
-            is_bystander: step.edits.is_empty() && matches!(step.source, Source::Base(_)),
+            is_bystander: is_bystander(step),
+            has_gained_one: was_converted
+                && mlx_conversion::adds_one(&base.catalog().config, name, &step.shape),
+            portion,
             edits: Vec::new(),
             source,
             replaced,
@@ -151,21 +203,26 @@ impl<'a> Pairing<'a> {
             cols,
         };
         if is_flipped || rows.is_empty() {
-            let edits = step.edits.iter().map(|edit| Edit { rows: rows.clone(), ..edit.clone() });
+            let edits = edits.iter().map(|edit| Edit { rows: rows.clone(), ..edit.clone() });
             self.comparisons
                 .push(Comparison { edits: edits.collect(), ..whole }.with_edits_flipped());
             return Ok(());
         }
         // Each expert is judged alone, or one that was skipped would vanish among the others.
-        let boundaries = step.edits.iter().flat_map(|edit| [edit.rows.start, edit.rows.end]);
-        let boundaries = Vec::from_iter(boundaries.chain([0, rows.end]).collect::<BTreeSet<_>>());
+        let boundaries = edits.iter().flat_map(|edit| [edit.rows.start, edit.rows.end]);
+        let boundaries = boundaries.filter(|row| rows.contains(row)).chain([rows.start, rows.end]);
+        let boundaries = Vec::from_iter(boundaries.collect::<BTreeSet<_>>());
         for run in boundaries.windows(2) {
-            let edits = step.edits.iter().filter(|edit| edit.rows.contains(&run[0])).cloned();
+            let edits = edits.iter().filter(|edit| edit.rows.contains(&run[0])).cloned();
             let (rows, edits) = (run[0]..run[1], edits.collect());
             self.comparisons.push(Comparison { rows, edits, ..whole.clone() });
         }
         Ok(())
     }
+}
+
+fn is_bystander(step: &Step) -> bool {
+    step.edits.is_empty() && matches!(step.source, Source::Base(_))
 }
 
 fn is_buffer(key: &str, shape: &[usize]) -> bool {

@@ -74,17 +74,9 @@ impl<'a> Placer<'a> {
 
     fn recognize(&self, target: &Target) -> Result<Option<Named<'a>>> {
         let path = self.path(target);
-        let module = path.strip_suffix(".weight").unwrap_or(&path);
-        let named = self.layout.names.iter().find(|(name, _)| *name == names::leaf(module));
-        let Some(&(_, projection)) = named else { return Ok(None) };
-        let mut outer = names::parent(module);
-        let index =
-            names::number(names::leaf(outer)).filter(|_| names::leaf(names::parent(outer)) == LIST);
-        if index.is_some() {
-            outer = names::parent(outer);
-        }
-        let container = CONTAINERS.iter().find(|container| names::ends_with(outer, container));
-        let path = &outer[..outer.len().saturating_sub(container.map_or(0, |it| it.len() + 1))];
+        let Some((path, projection, index)) = take_apart(&self.layout, &path) else {
+            return Ok(None);
+        };
         let mut blocks = self.blocks.borrow_mut();
         if !blocks.contains_key(path) {
             blocks.insert(path.into(), Rc::new(MoeBlock::new(self.resolver, &self.layout, path)?));
@@ -185,6 +177,38 @@ impl<'a> Placer<'a> {
             ),
         }
     }
+}
+
+/// The block, the projection and any expert that a path names.
+fn take_apart<'p>(
+    layout: &ExpertLayout,
+    path: &'p str,
+) -> Option<(&'p str, Projection, Option<usize>)> {
+    let module = path.strip_suffix(".weight").unwrap_or(path);
+    let &(_, projection) = layout.names.iter().find(|(name, _)| *name == names::leaf(module))?;
+    let mut outer = names::parent(module);
+    let index =
+        names::number(names::leaf(outer)).filter(|_| names::leaf(names::parent(outer)) == LIST);
+    if index.is_some() {
+        outer = names::parent(outer);
+    }
+    let container = CONTAINERS.iter().find(|container| names::ends_with(outer, container));
+    let path = &outer[..outer.len().saturating_sub(container.map_or(0, |it| it.len() + 1))];
+    Some((path, projection, index))
+}
+
+/// Where the base has each expert of a stack with this name, and this many outputs for each expert.
+pub fn find_stack(
+    resolver: &Resolver,
+    path: &str,
+    count: usize,
+    outputs: usize,
+) -> Option<Vec<Piece>> {
+    let layout = ExpertLayout::of(&resolver.index.catalog.config, &resolver.index.conversion);
+    let (path, projection, None) = take_apart(&layout, path)? else { return None };
+    let block = MoeBlock::new(resolver, &layout, path).ok()?;
+    let piece = |expert| block.pieces(projection, expert, outputs).ok()?.pop();
+    all(count).map(piece).collect()
 }
 
 /// A target's factors, if they are for a whole stack of experts. PEFT's factors for a stack of one

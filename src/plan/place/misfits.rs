@@ -13,7 +13,7 @@ use crate::codec::describe;
 use crate::common::error::{Error, Result, error, printable};
 use crate::common::names;
 use crate::family::conversion::LoadedFrom;
-use crate::family::{experts, roles};
+use crate::family::{conv1d, experts, mlx_conversion, roles};
 use crate::plan::stack::Stack;
 use crate::update::target::{Change, Target};
 
@@ -42,7 +42,11 @@ pub fn has_shape(catalog: &Catalog, target: &Target, key: &str) -> bool {
         }
         (Change::Update(update, _), &[_]) => update.rank().is_none(),
         (Change::Saved { tensor, .. }, _) => {
-            tensor.shape == shape || (may_resize() && tensor.shape.get(1..) == shape.get(1..))
+            let is_turned = || tensor.shape.iter().rev().eq(&shape) && conv1d::is_projection(key);
+            tensor.shape == shape
+                || (may_resize() && tensor.shape.get(1..) == shape.get(1..))
+                || mlx_conversion::is_depthwise(&tensor.shape, &shape)
+                || is_turned()
         }
         (Change::Update(..) | Change::Experts(_), _) => true,
     }

@@ -2,11 +2,11 @@
 
 mod block;
 pub mod effect;
-mod experts;
+pub mod experts;
 pub mod form;
 pub mod layout;
 mod misfits;
-mod pieces;
+pub mod pieces;
 pub mod rename;
 pub mod resolve;
 pub mod root;
@@ -106,6 +106,9 @@ impl Placing<'_> {
             }
         }
         self.layout_guard.report(self.policy, problems);
+        for (key, placed) in &placements {
+            problems.keep(check_replacement(key, placed, members));
+        }
         placements
     }
 
@@ -176,10 +179,12 @@ impl Placing<'_> {
         let rearranged = Rearranged { resolver, path, row_axis: 0, adapter_rows };
         let pieces = match source {
             Some(LoadedFrom::Key(key)) => {
+                let carried = adapter.form.carry(adapter.contents, target, &key)?;
                 self.check_tensor(adapter, target, &key)?;
                 if !misfits::has_shape(self.index.catalog, target, &key) {
                     misfits.misshapen.push((target, key.clone()));
                 }
+                let target = carried.as_ref().unwrap_or(target);
                 let effect = self.on_tensor(adapter.contents, target, &key)?;
                 return Ok(Some(effect.map(|effect| (key, effect)).into_iter().collect()));
             }
@@ -196,6 +201,7 @@ impl Placing<'_> {
             };
         }
         let effects = pieces.into_iter().map(|piece| {
+            adapter.form.check(adapter.contents, target, &piece.key)?;
             self.check_tensor(adapter, target, &piece.key)?;
             effect::on_piece(target, &piece).map(|effect| (piece.key, effect))
         });
@@ -205,7 +211,6 @@ impl Placing<'_> {
     /// Refuses a change that would not mean in this tensor what it meant in training.
     fn check_tensor(&self, adapter: &Matching, target: &Target, key: &str) -> Result<()> {
         let catalog = self.index.catalog;
-        adapter.form.check(adapter.contents, target, key)?;
         let layer = Layer {
             module: &target.module,
             is_update: matches!(target.change, Change::Update(..)),
@@ -320,6 +325,31 @@ fn is_in_head_of_other_class(resolver: &Resolver, target: &Target) -> Result<boo
     let is_tied = resolver.locate(&names::join(module, "weight"))?.is_some();
     let mut classes = model.model_type.classes.values().filter(|it| it.head.contains(&root));
     Ok(classes.any(|class| !is_tied || class.ties.contains_key(&*target.path())))
+}
+
+/// A whole tensor that had to be rearranged has become an update, and all updates are measured against
+/// the base. So a second replacement would be added to it, and a rescaling would act on the wrong values.
+fn check_replacement(key: &str, all: &[Placed], members: &[Member]) -> Result<()> {
+    let replaces = |it: &Placed| matches!(&it.effect, Effect::Update { update, .. } if update.replaces_weight());
+    for one in all.iter().filter(|it| replaces(it)) {
+        for other in all.iter().filter(|it| it.effect.covers_same(&one.effect)) {
+            let [first, second] = [one, other].map(|it| members[it.adapter].contents.label());
+            let is_own = other.adapter == one.adapter;
+            ensure!(
+                is_own || !(replaces(other) || matches!(other.effect, Effect::Saved { .. })),
+                Mismatch,
+                "both {first} and {second} replace {key}, and there is no sound way to combine two replacements; fuse only one of them"
+            );
+            let rescales = matches!(&other.effect, Effect::Update { update, .. } if update.weight_roundings() > 0);
+            ensure!(
+                !(is_own && rescales),
+                Unsupported,
+                "the adapter replaces {} and then rescales it, and the base stores it rearranged, in {key}; merge the adapter with the tool that trained it",
+                one.path
+            );
+        }
+    }
+    Ok(())
 }
 
 /// Notes the effects of one target. Two of an adapter's names must not turn out to be one tensor.

@@ -1,4 +1,8 @@
-//! A map that the caller built has no header to say whether it was converted for MLX.
+//! Models before and after conversion to MLX. A map that the caller built has no header to say which
+//! it is.
+
+mod crossing;
+mod verifying;
 
 use lorafuse::{Adapter, Conv1dPolicy, ErrorKind, Form, Fusion, Layout, Result, WeightMap};
 use serde_json::{Value, json};
@@ -28,6 +32,17 @@ fn fuse(model: &Model, form: Option<Form>, draft: &Draft, fusion: Fusion) -> Res
 #[track_caller]
 fn assert_gives(model: &Model, form: Option<Form>, draft: &Draft, expected: (String, Nd)) {
     model.assert_fused(&fuse(model, form, draft, Fusion::new()).unwrap(), &[expected].into());
+}
+
+fn shifted(array: &Nd, by: f64) -> Nd {
+    Nd { shape: array.shape.clone(), values: array.values.iter().map(|it| it + by).collect() }
+}
+
+/// The model's files, with the header that mlx-lm writes.
+fn save_as_mlx(model: &Model) -> Folder {
+    let folder = model.save();
+    folder.write("model.safetensors", safetensors(&model.tensors, json!({"format": "mlx"})));
+    folder
 }
 
 fn whole(module: &str, shape: &[usize]) -> (Draft, (String, Nd)) {
@@ -74,14 +89,19 @@ fn another_projection_or_the_models_type_settles_the_layout() {
 }
 
 #[test]
-fn a_whole_square_projection_goes_only_into_the_form_that_it_was_saved_from() {
+fn a_whole_square_projection_is_turned_to_the_form_of_the_base() {
     let (draft, saved) = whole(SQUARE, &[4, 4]);
     let qkv = "h.1.attn.c_attn.weight";
     assert_gives(&partial(Some((qkv, &[4, 12])), gpt2()), None, &draft, saved.clone());
-    assert_gives(&partial(None, gpt2()), Some(Form::Original), &draft, saved);
+    assert_gives(&partial(None, gpt2()), Some(Form::Original), &draft, saved.clone());
 
     let converted = partial(Some((qkv, &[12, 4])), gpt2());
-    refused(fuse(&converted, None, &draft, Fusion::new()), ErrorKind::Mismatch, &["transposes"]);
+    assert_gives(&converted, None, &draft, (saved.0, saved.1.t()));
+    // Without a config, nothing shows that the layer was a Conv1D.
+    let mut map: WeightMap = partial(None, gpt2()).tensors.into_iter().collect();
+    map.set_form(Form::Mlx);
+    let fusion = Fusion::new().adapter(&Adapter::open(draft.save()).unwrap(), 1.0);
+    refused(fusion.plan(&map.catalog()), ErrorKind::Mismatch, &["transposes"]);
     refused(
         fuse(&partial(None, gpt2()), None, &draft, Fusion::new()),
         ErrorKind::Layout,
@@ -99,14 +119,11 @@ fn a_shifted_norm_needs_the_form_and_other_changes_do_not() {
     };
     let plain = model(("model.layers.0.mlp.up_proj.weight", &[6, 4]));
     refused(fuse(&plain, None, &draft, Fusion::new()), ErrorKind::Layout, &["adds 1", "set_form"]);
-    refused(fuse(&plain, Some(Form::Mlx), &draft, Fusion::new()), ErrorKind::Mismatch, &["adds 1"]);
+    let shifted = (saved.0.clone(), shifted(&saved.1, 1.0));
+    assert_gives(&plain, Some(Form::Mlx), &draft, shifted.clone());
     assert_gives(&plain, Some(Form::Original), &draft, saved.clone());
     assert_gives(&model((conv, &[4, 1, 3])), None, &draft, saved.clone());
-    refused(
-        fuse(&model((conv, &[4, 3, 1])), None, &draft, Fusion::new()),
-        ErrorKind::Mismatch,
-        &["adds 1"],
-    );
+    assert_gives(&model((conv, &[4, 3, 1])), None, &draft, shifted);
 
     let mut lora = Draft::peft(json!({}));
     let product = lora.linear("model.layers.0.mlp.up_proj", [6, 4]);
