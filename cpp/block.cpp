@@ -34,8 +34,8 @@ kernel::Format to_format(const Format& format) {
           format.bits, format.group, format.variant};
 }
 
-const kernel::Kernels& kernels_for(const BlockSpec& spec) {
-  const kernel::Kernels* kernels = find_kernels(spec.set);
+const kernel::Kernels& kernels_for(InstructionSet set) {
+  const kernel::Kernels* kernels = find_kernels(set);
   if (!kernels) {
     throw std::invalid_argument("this processor lacks the chosen instruction set");
   }
@@ -73,6 +73,28 @@ kernel::Block describe(const Array& input, const BlockSpec& spec, const Operands
   return block;
 }
 
+template <typename T>
+const T* or_null(rust::Slice<const T> slice) {
+  return slice.empty() ? nullptr : slice.data();
+}
+
+kernel::Cells describe(const CellSpec& spec) {
+  return {
+      .rows = spec.row_starts.size(),
+      .cols = spec.cols,
+      .row_starts = spec.row_starts.data(),
+      .places = or_null(spec.places),
+      .width = spec.width,
+      .scales = spec.scales.data(),
+      .zeros = or_null(spec.zeros),
+      .zero = spec.zero,
+      .levels = static_cast<kernel::LevelSet>(spec.levels),
+      .lowest = spec.lowest,
+      .highest = spec.highest,
+      .table = spec.table.data(),
+  };
+}
+
 Owned allocate_bytes(size_t count) {
   const auto length = static_cast<int32_t>(count);
   return allocate(Dims(&length, 1), Element::U8);
@@ -94,7 +116,7 @@ Owned fuse(Owned block, const BlockSpec& spec, const Operands& operands, size_t 
   const bool in_place = spec.from == spec.to && block->nbytes() == bytes && block->is_donatable();
   Owned output = in_place ? reuse(*block) : allocate_bytes(bytes);
   const kernel::Totals totals =
-      kernels_for(spec).fuse(describe(*block, spec, operands), output->data<uint8_t>());
+      kernels_for(spec.set).fuse(describe(*block, spec, operands), output->data<uint8_t>());
   sums = {totals.kept, totals.update, totals.error, totals.finite};
   return output;
 }
@@ -102,8 +124,26 @@ Owned fuse(Owned block, const BlockSpec& spec, const Operands& operands, size_t 
 Owned square_sums(const Array& block, const BlockSpec& spec, const Operands& operands,
                   bool by_column) {
   Owned output = allocate_bytes((by_column ? spec.cols : spec.rows) * sizeof(double));
-  kernels_for(spec).square_sums(describe(block, spec, operands), by_column, output->data<double>());
+  kernels_for(spec.set).square_sums(describe(block, spec, operands), by_column, output->data<double>());
   return output;
+}
+
+void decode_cells(const CellSpec& spec, rust::Slice<const uint8_t> codes,
+                  rust::Slice<float> values) {
+  kernels_for(spec.set).decode_cells(describe(spec), codes.data(), values.data());
+}
+
+void widen_ranges(const CellSpec& spec, Floats values, rust::Slice<float> lows,
+                  rust::Slice<float> highs) {
+  kernels_for(spec.set).widen_ranges(describe(spec), values.data(), lows.data(), highs.data());
+}
+
+Sums round_cells(const CellSpec& spec, const ChangeSpec& change, rust::Slice<uint8_t> codes) {
+  const kernel::Totals totals = kernels_for(spec.set).round_cells(
+      describe(spec),
+      {change.weights.data(), change.targets.data(), change.is_on_grid, change.seed, change.first},
+      codes.data());
+  return {totals.kept, totals.update, totals.error, totals.finite};
 }
 
 }  // namespace lorafuse

@@ -38,6 +38,7 @@ namespace mx = mlx::core;
 using Array = mx::array;
 using Group = mx::distributed::Group;
 using Owned = std::unique_ptr<Array>;
+using Floats = rust::Slice<const float>;
 using Dims = rust::Slice<const int32_t>;
 
 // Defined in src/mlx/ffi.rs.
@@ -45,6 +46,8 @@ enum class Element : uint8_t;
 enum class InstructionSet : uint8_t;
 struct BlockSpec;
 struct Operands;
+struct CellSpec;
+struct ChangeSpec;
 struct Sums;
 
 inline Owned own(Array array) { return std::make_unique<Array>(std::move(array)); }
@@ -113,5 +116,10 @@ bool can_run(InstructionSet set);
 Owned fuse(Owned block, const BlockSpec& spec, const Operands& operands, size_t bytes, Sums& sums);
 Owned square_sums(const Array& block, const BlockSpec& spec, const Operands& operands,
                   bool by_column);
+void decode_cells(const CellSpec& spec, rust::Slice<const uint8_t> codes,
+                  rust::Slice<float> values);
+void widen_ranges(const CellSpec& spec, Floats values, rust::Slice<float> lows,
+                  rust::Slice<float> highs);
+Sums round_cells(const CellSpec& spec, const ChangeSpec& change, rust::Slice<uint8_t> codes);
 
 }  // namespace lorafuse

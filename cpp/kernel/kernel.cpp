@@ -1,6 +1,7 @@
 // The kernels' entry points: decode, update, encode and measure, in one pass over a block.
 #include "kernel.h"
 
+#include "cells/rounding.h"
 #include "dense.h"
 #include "quantized.h"
 
@@ -20,6 +21,6 @@ void square_sums(const Block& block, bool by_column, double* sums) {
 
 }  // namespace
 
-const Kernels LORAFUSE_KERNELS{fuse, square_sums};
+const Kernels LORAFUSE_KERNELS{fuse, square_sums, decode_cells, widen_ranges, round_cells};
 
 }  // namespace lorafuse::kernel

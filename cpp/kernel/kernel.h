@@ -79,11 +79,44 @@ struct Totals {
   bool finite;
 };
 
+// This must list its values in the same order as the enum in src/mlx/ffi.rs.
+enum class LevelSet : uint8_t { Integers, E4M3, E2M1, Table };
+
+// Rows of a weight whose codes are unpacked, one to a byte. The values that share a scale and a
+// zero point are called a cell, which may span rows. A value is `(level - zero) * scale`.
+struct Cells {
+  size_t rows, cols;
+  // The value at [row, col] is in cell (row_starts[row] + places[col]) / width.
+  const uint64_t* row_starts;
+  const uint32_t* places;  // if null, a column's place is its number
+  size_t width;
+  const float* scales;
+  const float* zeros;  // if null, every cell has `zero`
+  float zero;
+  LevelSet levels;
+  float lowest, highest;  // of the integers, each of which is its own code
+  const float* table;     // [16]: the level of each code
+};
+
+// Values of those rows, and what they are to become.
+struct Change {
+  const float *weights, *targets;
+  bool is_on_grid;  // whether the weights were decoded from codes
+  uint64_t seed;    // with the number of the first value, all that random rounding depends on
+  uint64_t first;
+};
+
 struct Kernels {
   // Writes the block in format `to`. If the formats are equal, `output` may be the input.
   Totals (*fuse)(const Block& block, uint8_t* output);
   // Sums the squares of the fused values, unrounded, along each row or down each column.
   void (*square_sums)(const Block& block, bool by_column, double* sums);
+
+  void (*decode_cells)(const Cells& cells, const uint8_t* codes, float* values);
+  // Widens the range of each cell to take in its values. Each range must hold zero.
+  void (*widen_ranges)(const Cells& cells, const float* values, float* lows, float* highs);
+  // Replaces the codes with those of the targets.
+  Totals (*round_cells)(const Cells& cells, const Change& change, uint8_t* codes);
 };
 
 extern const Kernels baseline;  // NEON on aarch64, SSE2 on x86_64

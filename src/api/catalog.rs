@@ -102,8 +102,8 @@ impl Catalog {
         LayoutGuard::of(&self.0).evidence()
     }
 
-    /// The format of each quantized weight, by key, except those in absent shards. It is an error
-    /// if the format is not one of MLX's, or if the config contradicts the tensors.
+    /// The format of each quantized weight, by the name of its codes, except those in absent shards.
+    /// It is an error if the format cannot be decoded, or if the config contradicts the tensors.
     pub fn quantized_weights(&self) -> Result<BTreeMap<&str, Quantization>> {
         codec::quantized_weights(&self.0)
     }

@@ -86,14 +86,15 @@ impl WeightMap {
         let entries = self.iter().map(|(name, tensor)| {
             (name.into(), Entry::Known(tensor.dtype(), tensor.shape().into()))
         });
-        Catalog(catalog::Catalog {
+        let catalog = catalog::Catalog {
             entries: Arc::new(entries.collect()),
             config: self.config.clone(),
             folder: None,
             form: self.form,
             is_whole: false,
             provenance: self.provenance.clone(),
-        })
+        };
+        Catalog(catalog.with_descriptions(|name| Some(self.get(name)?.bytes().into())))
     }
 }
 

@@ -4,6 +4,7 @@ pub mod comparison;
 pub mod config;
 mod rope;
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -14,6 +15,7 @@ use crate::common::dtype::DType;
 use crate::common::error::{Result, error};
 use crate::common::ggml::GgmlType;
 use crate::common::part::Shape;
+use crate::common::{limits, names};
 use crate::io::gguf::metadata::ARCHITECTURE;
 use crate::record::Provenance;
 use config::Config;
@@ -56,14 +58,31 @@ pub enum Entry {
 }
 
 /// A model's tensors, sorted by name. The planner looks each one up many times, so they are hashed too.
-#[derive(Debug, PartialEq)]
-pub struct Entries(IndexMap<Arc<str>, Entry, foldhash::fast::RandomState>);
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entries {
+    entries: IndexMap<Arc<str>, Entry, foldhash::fast::RandomState>,
+    /// The bytes of the tiny tensors that describe others, as far as they are at hand.
+    contents: BTreeMap<Arc<str>, Vec<u8>>,
+}
+
+impl Entries {
+    pub fn content(&self, name: &str) -> Option<&[u8]> {
+        self.contents.get(name).map(Vec::as_slice)
+    }
+}
+
+/// Whether a tensor is one in which a quantizing tool states the shape or layout of a weight.
+pub fn is_description(name: &str, dtype: DType, shape: &[usize]) -> bool {
+    let leaf = names::leaf(name);
+    (["weight_shape", "weight_format"].contains(&leaf) || leaf.starts_with("bitsandbytes__"))
+        && dtype.bytes_for(shape).is_some_and(|bytes| bytes <= limits::DESCRIPTION_BYTES)
+}
 
 impl FromIterator<(Arc<str>, Entry)> for Entries {
     fn from_iter<I: IntoIterator<Item = (Arc<str>, Entry)>>(entries: I) -> Self {
         let mut entries: IndexMap<_, _, _> = entries.into_iter().collect();
         entries.sort_keys();
-        Self(entries)
+        Self { entries, contents: BTreeMap::new() }
     }
 }
 
@@ -71,11 +90,20 @@ impl Deref for Entries {
     type Target = IndexMap<Arc<str>, Entry, foldhash::fast::RandomState>;
 
     fn deref(&self) -> &Self::Target {
-        &self.0
+        &self.entries
     }
 }
 
 impl Catalog {
+    /// Takes in the tensors that describe others. `read` gives one's bytes, if it has them.
+    pub fn with_descriptions(mut self, read: impl Fn(&str) -> Option<Vec<u8>>) -> Self {
+        let is_wanted = |(name, entry): &(&Arc<str>, &Entry)| matches!(entry, Entry::Known(dtype, shape) if is_description(name, *dtype, shape));
+        let wanted = self.entries.iter().filter(is_wanted);
+        let contents = wanted.filter_map(|(name, _)| Some((name.clone(), read(name)?))).collect();
+        Arc::make_mut(&mut self.entries).contents = contents;
+        self
+    }
+
     /// The names of all tensors, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(|name| &**name)

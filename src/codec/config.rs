@@ -12,7 +12,7 @@ pub(super) const FIELDS: [&str; 2] = ["quantization", "quantization_config"];
 
 /// Removes every description, for a result that is wholly dense.
 pub fn remove(level: &str, fields: &mut Object, changes: &mut Vec<String>) {
-    for field in FIELDS {
+    for field in FIELDS.into_iter().chain(["compression_config", "_pre_quantization_dtype"]) {
         if fields.shift_remove(field).is_some() {
             changes.push(format!("{} removed", names::join(level, field)));
         }

@@ -10,6 +10,8 @@ mod foreign;
 pub mod ggml;
 mod mlx;
 mod quantization;
+pub mod scaled;
+pub mod traces;
 mod weights;
 
 use std::fmt;
@@ -23,11 +25,17 @@ use crate::common::error::Result;
 use crate::common::part::{Part, Shape};
 use crate::io::header::Stored;
 use crate::mlx::kernel::Format;
-pub use foreign::{check_can_dequantize, check_is_supported};
+pub use foreign::check_is_supported;
 pub use mlx::affine::check_width;
 pub use mlx::{MXFP4, affine_format as affine, description as mlx_description};
 pub use quantization::Quantization;
-pub use weights::{companions, describe, is_quantized, quantized_weights, weight_of};
+use scaled::Scaled;
+pub use scaled::tools::fp8::blocks as fp8_blocks;
+pub use traces::check_can_dequantize;
+pub use weights::{
+    companions, dense_view, describe, has_weight, is_quantized, is_scaled, quantized_weights,
+    weight_of,
+};
 
 /// Every format that can be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,10 +46,11 @@ enum Member {
     Mxfp8,
     Nvfp4,
     Ggml(ggml::Ggml),
+    Scaled(Scaled),
 }
 
 /// Every tool whose quantized models can be read. A tensor that none of them claims is dense.
-const QUANTIZERS: [&dyn Quantizer; 2] = [&ggml::LlamaCpp, &mlx::Mlx];
+const QUANTIZERS: [&dyn Quantizer; 3] = [&ggml::LlamaCpp, &mlx::Mlx, &scaled::tools::Tools];
 
 /// How one weight is stored. It has all the methods of [`Codec`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +78,7 @@ impl Deref for Storage {
             Member::Mxfp8 => &mlx::mxfp8::MXFP8,
             Member::Nvfp4 => &mlx::nvfp4::NVFP4,
             Member::Ggml(ggml) => ggml,
+            Member::Scaled(scaled) => scaled,
         }
     }
 }
@@ -96,7 +106,7 @@ pub trait Codec: fmt::Display {
     /// The tensors that hold the weight `key`.
     fn parts(&self, key: &str, shape: &[usize]) -> Vec<Part>;
 
-    /// The size of all those tensors together. It allocates nothing.
+    /// The size of all those tensors together.
     fn bytes(&self, shape: &[usize]) -> u64;
 
     /// Whether one block may end, and the next begin, just before this row. Where experts have
@@ -130,6 +140,17 @@ pub trait Codec: fmt::Display {
     /// sets its step to the distance between the levels near it. `epsilon` is the relative spacing
     /// of the float type in which the quantizing tool may have worked.
     fn allow_for_grid(&self, row: &[f64], epsilon: f64, bounds: &mut [f64], steps: &mut [f64]);
+
+    /// Where only the stored scales can tell, the distance from each of those values to the next
+    /// level.
+    fn gaps(&self, _parts: &[&Stored], _values: Range<usize>) -> Result<Option<Vec<f64>>> {
+        Ok(None)
+    }
+
+    /// The format's description, if the executor has to decode and round it in passes of their own.
+    fn scaled(&self) -> Option<&Scaled> {
+        None
+    }
 }
 
 /// Consecutive bytes of one of a weight's tensors.
@@ -159,7 +180,7 @@ trait Quantizer {
     fn owner(&self, catalog: &Catalog, key: &str) -> Option<String>;
 
     /// The names of the other tensors that a claimed weight may be stored with.
-    fn companions(&self, key: &str) -> Vec<String>;
+    fn companions(&self, catalog: &Catalog, key: &str) -> Vec<String>;
 
     /// The storage and shape of a claimed weight, once its tensors are found to fit the config.
     fn describe(&self, catalog: &Catalog, key: &str) -> Result<(Storage, Shape)>;

@@ -9,7 +9,8 @@ pub struct Quantization {
 }
 
 impl Quantization {
-    /// MLX's name for the format, such as `affine` or `mxfp4`, or ggml's, such as `Q4_K`.
+    /// MLX's name for the format, such as `affine` or `mxfp4`, or ggml's, such as `Q4_K`. The others
+    /// are `fp8`, `nf4`, `fp4`, and for integers `gptq`, `awq`, `bitsandbytes` and `compressed-tensors`.
     pub fn mode(&self) -> &str {
         self.mode
     }

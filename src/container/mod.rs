@@ -86,7 +86,14 @@ pub struct Checkpoint {
 impl Checkpoint {
     pub fn open(path: &Path) -> Result<Self> {
         let claimed = ALL.iter().find_map(|container| container.open(path).transpose());
-        claimed.unwrap_or_else(|| Err(unknown::at(path)?))
+        let checkpoint = claimed.unwrap_or_else(|| Err(unknown::at(path)?))?;
+        let catalog = checkpoint.catalog.with_descriptions(|name| {
+            let tensor = &checkpoint.tensors[name];
+            let bytes = tensor.read_range(0..tensor.part().bytes() as usize).ok();
+            // A file of which only the header was fetched has a hole there.
+            bytes.filter(|bytes| bytes.iter().any(|byte| *byte != 0))
+        });
+        Ok(Self { catalog, ..checkpoint })
     }
 
     pub fn path(&self) -> &Path {

@@ -11,7 +11,7 @@ use crate::plan::step::Step;
 /// The rows of a dense weight that the kernels compute together: `kStrip` in cpp/kernel/kernel.h.
 const DENSE_STRIP: usize = 12;
 /// The same for a quantized weight: `kTileRows`.
-const QUANTIZED_STRIP: usize = 16;
+pub const QUANTIZED_STRIP: usize = 16;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Backend {
@@ -44,15 +44,25 @@ impl Backend {
     pub fn blocks(self, step: &Step, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
         // A block should fit in the processor's cache, or else be large enough to occupy a GPU.
         let values = if matches!(self, Self::Stock(Device::Gpu)) { 1 << 22 } else { 1 << 19 };
-        // A block comes with its rows of the left factor, which may be the longer ones.
-        let ranks = step.edits.iter().filter_map(|edit| edit.update.rank());
-        let most = (values / ranks.fold(step.cols, usize::max)).max(1);
         let strip = if is_quantized(step) { QUANTIZED_STRIP } else { DENSE_STRIP };
-        let size = if most < strip { most } else { most / strip * strip };
+        let size = Self::block_rows(step, values, strip);
         let matrix = step.matrix();
         cut(rows, size, move |row| {
             step.from.may_end_block(matrix, row) && step.to.may_end_block(matrix, row)
         })
+    }
+
+    /// How many rows make a block of at most this many values, in whole strips if it has any.
+    pub fn block_rows(step: &Step, values: usize, strip: usize) -> usize {
+        // A block comes with its rows of the left factor, which may be the longer ones.
+        let ranks = step.edits.iter().filter_map(|edit| edit.update.rank());
+        let most = (values / ranks.fold(step.cols, usize::max)).max(1);
+        if most < strip { most } else { most / strip * strip }
+    }
+
+    /// The instruction set for what only the kernels can do.
+    pub fn instruction_set(self) -> InstructionSet {
+        if let Self::Kernel(set) = self { set } else { InstructionSet::best() }
     }
 
     /// The rows of a right factor, laid out as [`Terms::product`] needs them here.
@@ -110,7 +120,7 @@ fn is_quantized(step: &Step) -> bool {
 }
 
 /// Cuts rows into blocks of `size`, and extends each one until it `may_end`.
-fn cut(
+pub fn cut(
     mut rows: Range<usize>,
     size: usize,
     may_end: impl Fn(usize) -> bool,

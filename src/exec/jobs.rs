@@ -4,9 +4,11 @@ use std::collections::{BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::backend::Backend;
+use super::backend::{Backend, QUANTIZED_STRIP, cut};
 use super::terms::Prepared;
-use crate::common::error::Result;
+use super::worker::Worker;
+use crate::codec::scaled::Scaled;
+use crate::common::error::{Error, Result};
 use crate::plan::step::{Edit, Step};
 
 const COPY_BYTES: u64 = 4 << 20;
@@ -19,7 +21,14 @@ const ANCHOR_LEAD: usize = 4;
 pub struct Run<'a> {
     pub rows: Range<usize>,
     pub edits: Vec<&'a Edit>,
-    pub prepared: OnceLock<Result<Prepared<'a>>>,
+    prepared: OnceLock<Result<Prepared<'a>>>,
+}
+
+impl<'a> Run<'a> {
+    pub fn prepare(&self, worker: &Worker) -> Result<&Prepared<'a>> {
+        let prepare = || Prepared::new(worker, &self.edits, self.rows.clone());
+        self.prepared.get_or_init(prepare).as_ref().map_err(Error::clone)
+    }
 }
 
 pub enum Work<'a> {
@@ -29,6 +38,18 @@ pub enum Work<'a> {
     Prepare(Arc<Run<'a>>),
     /// Computes one block of a run.
     Compute(Arc<Run<'a>>, Range<usize>),
+    /// Computes consecutive blocks whose values share scales.
+    Band(Vec<(Arc<Run<'a>>, Range<usize>)>),
+}
+
+impl<'a> Work<'a> {
+    fn first_run(&self) -> Option<&Arc<Run<'a>>> {
+        match self {
+            Self::Compute(run, _) => Some(run),
+            Self::Band(blocks) => Some(&blocks[0].0),
+            Self::Copy { .. } | Self::Prepare(_) => None,
+        }
+    }
 }
 
 pub struct Job<'a> {
@@ -45,8 +66,15 @@ pub fn all<'a>(
     backend: Backend,
     share: Range<u64>,
 ) -> impl Iterator<Item = Job<'a>> + Send {
-    let batches = steps.iter().enumerate().flat_map(move |(index, step)| {
-        if step.is_copy() { copies(index, step) } else { runs(index, step, backend.for_step(step)) }
+    let batches = steps.iter().enumerate().flat_map(move |(index, step)| match step.to.scaled() {
+        _ if step.is_copy() => copies(index, step, |_| true),
+        Some(scaled) => {
+            let fixed = scaled.fixed_parts();
+            let mut batches = bands(index, step, scaled);
+            batches.extend(copies(index, step, |part| fixed.contains(&part)));
+            batches
+        }
+        None => blocks(index, step, backend.for_step(step)),
     });
     let mut position = 0;
     let batches = batches.map(move |mut batch| {
@@ -65,19 +93,17 @@ pub fn all<'a>(
         coming.extend(batches.by_ref().take(ANCHOR_LEAD + 1 - coming.len()));
         let (_, batch) = coming.pop_front()?;
         let due = coming.iter().zip(1..).filter(|((lead, _), distance)| lead == distance);
-        let ahead = due.filter_map(|((_, next), _)| match &next[0].work {
-            Work::Compute(run, _) => {
-                Some(Job { step: next[0].step, work: Work::Prepare(run.clone()), bytes: 0 })
-            }
-            Work::Copy { .. } | Work::Prepare(_) => None,
+        let ahead = due.filter_map(|((_, next), _)| {
+            let work = Work::Prepare(next[0].work.first_run()?.clone());
+            Some(Job { step: next[0].step, work, bytes: 0 })
         });
         Some(Vec::from_iter(ahead).into_iter().chain(batch))
     })
     .flatten()
 }
 
-/// The jobs of a step that is copied, in one batch for each of its parts.
-fn copies(index: usize, step: &Step) -> Vec<Vec<Job<'_>>> {
+/// The jobs that copy some of a step's parts, in one batch for each.
+fn copies(index: usize, step: &Step, is_copied: impl Fn(usize) -> bool) -> Vec<Vec<Job<'_>>> {
     let batch = |(part, len): (usize, u64)| {
         let job = |first: u64| {
             let end = len.min(first + COPY_BYTES);
@@ -85,23 +111,52 @@ fn copies(index: usize, step: &Step) -> Vec<Vec<Job<'_>>> {
         };
         (0..len).step_by(COPY_BYTES as usize).map(job).collect()
     };
-    step.outputs().iter().map(|part| part.bytes()).enumerate().map(batch).collect()
+    let sizes = step.outputs().into_iter().map(|part| part.bytes());
+    sizes.enumerate().filter(|(part, _)| is_copied(*part)).map(batch).collect()
+}
+
+fn runs(step: &Step) -> Vec<Arc<Run<'_>>> {
+    let of_edits = step.edits.iter().flat_map(|edit| [edit.rows.start, edit.rows.end]);
+    let edges: BTreeSet<_> = of_edits.chain([0, step.rows()]).collect();
+    let run = |(&start, &end): (&usize, &usize)| {
+        let edits = step.edits.iter().filter(|edit| edit.rows.contains(&start)).collect();
+        Arc::new(Run { rows: start..end, edits, prepared: OnceLock::new() })
+    };
+    edges.iter().zip(edges.iter().skip(1)).map(run).collect()
+}
+
+fn job<'a>(index: usize, step: &Step, rows: Range<usize>, work: Work<'a>) -> Job<'a> {
+    let bytes = step.to.spans(step.matrix(), rows).iter().map(|span| span.len as u64).sum();
+    Job { step: index, work, bytes }
 }
 
 /// The jobs of a step that is computed, in one batch for each of its runs.
-fn runs(index: usize, step: &Step, backend: Backend) -> Vec<Vec<Job<'_>>> {
-    let matrix = step.matrix();
-    let of_edits = step.edits.iter().flat_map(|edit| [edit.rows.start, edit.rows.end]);
-    let edges: BTreeSet<_> = of_edits.chain([0, step.rows()]).collect();
-    let batch = |(&start, &end): (&usize, &usize)| {
-        let edits = step.edits.iter().filter(|edit| edit.rows.contains(&start)).collect();
-        let run = Arc::new(Run { rows: start..end, edits, prepared: OnceLock::new() });
-        let job = |rows: Range<usize>| Job {
-            step: index,
-            bytes: step.to.spans(matrix, rows.clone()).iter().map(|span| span.len as u64).sum(),
-            work: Work::Compute(run.clone(), rows),
-        };
-        backend.blocks(step, start..end).map(job).collect()
-    };
-    edges.iter().zip(edges.iter().skip(1)).map(batch).collect()
+fn blocks(index: usize, step: &Step, backend: Backend) -> Vec<Vec<Job<'_>>> {
+    let jobs = runs(step).into_iter().map(|run| {
+        let compute =
+            |rows: Range<usize>| job(index, step, rows.clone(), Work::Compute(run.clone(), rows));
+        backend.blocks(step, run.rows.clone()).map(compute).collect()
+    });
+    jobs.collect()
+}
+
+/// The same for a result whose scales may span rows, and even runs.
+fn bands<'a>(index: usize, step: &'a Step, scaled: &Scaled) -> Vec<Vec<Job<'a>>> {
+    // A block is held twice in f32, and goes through several passes while it is in the cache.
+    let size = Backend::block_rows(step, 1 << 17, QUANTIZED_STRIP);
+    let (mut batches, mut band, mut first) = (Vec::new(), Vec::new(), 0);
+    for run in runs(step) {
+        let mut batch = Vec::new();
+        let ends = |row| scaled.may_end_band(row);
+        for piece in cut(run.rows.clone(), size, ends) {
+            let blocks = cut(piece.clone(), size, |row| step.to.may_end_block(step.matrix(), row));
+            band.extend(blocks.map(|rows| (run.clone(), rows)));
+            if piece.end == step.rows() || ends(piece.end) {
+                let rows = std::mem::replace(&mut first, piece.end)..piece.end;
+                batch.push(job(index, step, rows, Work::Band(std::mem::take(&mut band))));
+            }
+        }
+        batches.push(batch);
+    }
+    batches
 }

@@ -2,7 +2,9 @@
 
 mod anchors;
 mod backend;
+mod bands;
 mod jobs;
+mod not_finite;
 mod perform;
 pub mod retention;
 mod run_options;
@@ -128,6 +130,10 @@ pub fn run(
     let _span = tracing::debug_span!("execute", steps = steps.len()).entered();
     options.device.check()?;
     let (backend, threads) = (Backend::for_device(options.device), threads::count(options.threads));
+    // A weight that keeps a transposed format is worked on as it is stored.
+    let turned: Vec<_> = steps.iter().map(|step| step.as_stored().map(Box::new)).collect();
+    let steps: Vec<_> =
+        turned.iter().zip(steps).map(|(it, step)| it.as_deref().unwrap_or(step)).collect();
     let total: u64 = steps.iter().map(|step| step.output_bytes()).sum();
     let edge = |index: usize| (u128::from(total) * index as u128 / control.share.1 as u128) as u64;
     let share = edge(control.share.0)..edge(control.share.0 + 1);
@@ -145,7 +151,7 @@ pub fn run(
     };
     let threads = threads.min(steps.len() + (total >> 20) as usize);
     let mut totals = vec![Sums::default(); steps.len()];
-    for (step, sums) in threads::filter_map(threads, jobs::all(steps, backend, share), work)? {
+    for (step, sums) in threads::filter_map(threads, jobs::all(&steps, backend, share), work)? {
         totals[step] += sums;
     }
     Ok(totals)

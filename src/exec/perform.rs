@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
-use super::jobs::{Run, Work};
+use super::bands;
+use super::jobs::Work;
+use super::not_finite::not_finite;
 use super::terms::Prepared;
 use super::worker::Worker;
-use crate::common::dtype::DType;
-use crate::common::error::{Error, Result, error};
-use crate::common::options;
-use crate::mlx::kernel::{Format, Rounding, Sums, Terms};
-use crate::plan::step::Step;
+use crate::common::error::Result;
+use crate::mlx::kernel::Sums;
 
 /// Does the work. If that computes a block, it returns the measurements of the block's rounding.
 pub fn perform(worker: &Worker, work: Work) -> Result<Option<Sums>> {
@@ -18,18 +17,12 @@ pub fn perform(worker: &Worker, work: Work) -> Result<Option<Sums>> {
         Work::Prepare(run) => {
             // An error is ignored here. It is stored, and the first block of these rows reports it,
             // so errors come in the order of the jobs.
-            prepare(worker, &run).ok();
+            run.prepare(worker).ok();
             Ok(None)
         }
-        Work::Compute(run, rows) => compute(worker, prepare(worker, &run)?, rows).map(Some),
+        Work::Compute(run, rows) => compute(worker, run.prepare(worker)?, rows).map(Some),
+        Work::Band(blocks) => bands::compute(worker, &blocks).map(Some),
     }
-}
-
-fn prepare<'r, 'e>(worker: &Worker, run: &'r Run<'e>) -> Result<&'r Prepared<'e>> {
-    run.prepared
-        .get_or_init(|| Prepared::new(worker, &run.edits, run.rows.clone()))
-        .as_ref()
-        .map_err(Error::clone)
 }
 
 fn compute(worker: &Worker, prepared: &Prepared, rows: Range<usize>) -> Result<Sums> {
@@ -42,31 +35,4 @@ fn compute(worker: &Worker, prepared: &Prepared, rows: Range<usize>) -> Result<S
     }
     worker.write(rows, fused.data.bytes())?;
     Ok(fused.sums)
-}
-
-/// The error for a block whose result is not finite. It blames the base only if the base's own
-/// values are not finite.
-fn not_finite(worker: &Worker, rows: Range<usize>) -> Error {
-    let Step { name, to, edits, .. } = worker.step;
-    let error = if !edits.is_empty() && matches!(is_source_finite(worker, rows), Ok(false)) {
-        error!(NotFinite, "the base's {name} holds NaN or infinity; fetch the model again")
-    } else if to.real() == DType::F16 {
-        error!(
-            NotFinite,
-            "the result for {name} overflows F16, whose largest value is 65504; check the scale, or pass {}",
-            options::dtype_bf16_or_f32()
-        )
-    } else {
-        error!(
-            NotFinite,
-            "the result for {name} is not finite in {to}; check the scale and, for DoRA, that no row of the updated weight is zero"
-        )
-    };
-    error.about(name)
-}
-
-fn is_source_finite(worker: &Worker, rows: Range<usize>) -> Result<bool> {
-    let (block, to) = (worker.read(rows)?, Format::Dense(DType::F32));
-    let decoded = worker.backend.fuse(block, &Terms::default(), to, &Rounding::default())?;
-    Ok(decoded.data.bytes().chunks_exact(4).map(bytemuck::pod_read_unaligned).all(f32::is_finite))
 }

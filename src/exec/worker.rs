@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use super::backend::Backend;
 use super::{Base, Origin, Sink};
-use crate::common::error::Result;
+use crate::codec::scaled::Grid;
+use crate::common::error::{Error, Result};
+use crate::common::part::Part;
 use crate::mlx::Tensor;
 use crate::mlx::kernel::{Block, Terms};
 use crate::plan::step::{Source, Step};
@@ -40,6 +42,12 @@ impl Worker<'_> {
         }
         let parts = self.step.inputs();
         Block::read(rows.len(), cols, format, |mut unfilled| {
+            if let Some(weight) = from.scaled() {
+                let (set, values) =
+                    (self.backend.instruction_set(), bytemuck::cast_slice_mut(unfilled));
+                let decoded = Grid::decode(weight, &self.reader(&parts), set, rows, values);
+                return decoded.map_err(|error| self.in_weight(error));
+            }
             for span in from.spans(self.step.matrix(), rows) {
                 let bytes;
                 (bytes, unfilled) = unfilled.split_at_mut(span.len);
@@ -47,6 +55,16 @@ impl Worker<'_> {
             }
             Ok(())
         })
+    }
+
+    /// Reads from an offset in one of these parts of the base, given by its index.
+    pub fn reader(&self, parts: &[Part]) -> impl Fn(usize, u64, &mut [u8]) -> Result<()> {
+        move |part, offset, into| self.base.origin(&parts[part].name)?.read_at(offset, into)
+    }
+
+    /// Names the weight in a codec's error.
+    pub fn in_weight(&self, error: Error) -> Error {
+        error.within(&self.step.name).about(&self.step.name)
     }
 
     /// Writes a block of the result, which is in the step's new storage.

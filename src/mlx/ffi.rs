@@ -65,6 +65,41 @@ mod bridge {
         magnitudes: UniquePtr<Array>,
     }
 
+    /// `LevelSet` in cpp/kernel/kernel.h.
+    #[derive(Debug)]
+    #[repr(u8)]
+    enum LevelSet {
+        Integers,
+        E4M3,
+        E2M1,
+        Table,
+    }
+
+    /// `Cells` there. An empty slice stands for null.
+    struct CellSpec<'a> {
+        cols: usize,
+        row_starts: &'a [u64],
+        places: &'a [u32],
+        width: usize,
+        scales: &'a [f32],
+        zeros: &'a [f32],
+        zero: f32,
+        levels: LevelSet,
+        lowest: f32,
+        highest: f32,
+        table: [f32; 16],
+        set: InstructionSet,
+    }
+
+    /// `Change` there.
+    struct ChangeSpec<'a> {
+        weights: &'a [f32],
+        targets: &'a [f32],
+        is_on_grid: bool,
+        seed: u64,
+        first: u64,
+    }
+
     #[derive(Default)]
     struct Sums {
         kept: f64,
@@ -142,5 +177,13 @@ mod bridge {
             operands: &Operands,
             by_column: bool,
         ) -> Result<UniquePtr<Array>>;
+        fn decode_cells(spec: &CellSpec, codes: &[u8], values: &mut [f32]) -> Result<()>;
+        fn widen_ranges(
+            spec: &CellSpec,
+            values: &[f32],
+            lows: &mut [f32],
+            highs: &mut [f32],
+        ) -> Result<()>;
+        fn round_cells(spec: &CellSpec, change: &ChangeSpec, codes: &mut [u8]) -> Result<Sums>;
     }
 }

@@ -18,6 +18,7 @@
 #![allow(unsafe_code)]
 
 mod array;
+pub(crate) mod cells;
 mod ffi;
 mod handle;
 pub(crate) mod kernel;

@@ -58,7 +58,9 @@ impl Plan {
         let planned = &self.base;
         let differs = catalog.names().find(|key| {
             let (found, expected) = (catalog.describe(key), planned.describe(key));
+            let contents = catalog.entries.content(key).zip(planned.entries.content(key));
             !planned.has(key)
+                || contents.is_some_and(|(found, expected)| found != expected)
                 || found.is_ok_and(|found| expected.is_ok_and(|expected| found != expected))
         });
         let remedy = "plan again, from its own catalog";

@@ -1,6 +1,8 @@
 //! The order of planning: layout, names, tying, guards, config, and the stage filter last.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Plan;
@@ -28,7 +30,7 @@ use crate::adapter::info::AdapterInfo;
 use crate::adapter::{Member, trained_weights};
 use crate::catalog::config::Config;
 use crate::catalog::{Catalog, Entry};
-use crate::codec::{self, Storage, is_quantized, weight_of};
+use crate::codec::{self, Storage, has_weight, is_quantized, traces, weight_of};
 use crate::common::dtype::DType;
 use crate::common::error::{Problems, Result, printable};
 use crate::common::names;
@@ -44,8 +46,10 @@ pub fn plan(
     options.check()?;
     rename::check(&options.renames, &members)?;
     let request = options.request;
+    let mut dense = Cow::Borrowed(catalog);
     if !members.is_empty() || request.dequantize || request.dtype.is_some() {
         codec::check_is_supported(catalog)?;
+        dense = codec::dense_view(catalog)?;
     }
     request.check(catalog)?;
     if request.max_growth.is_some() && options.stage.is_some() {
@@ -56,7 +60,7 @@ pub fn plan(
     // Adapters name a GGUF model's tensors as they were before it was converted.
     let is_needed = !members.is_empty() || request.dtype.is_some();
     let original = is_needed.then(|| Original::of(catalog)).transpose()?.flatten();
-    let named = original.as_ref().map_or(catalog, |original| &original.catalog);
+    let named = original.as_ref().map_or(&*dense, |original| &original.catalog);
     gguf::adapters::check(&members, catalog, named)?;
 
     let mut problems = Problems::default();
@@ -71,7 +75,7 @@ pub fn plan(
         // Experts are found by their shapes, which an absent shard does not give.
         experts::is_in_experts(key) && layer_of(key).is_some_and(|layer| unseen.contains(&layer))
     };
-    let layout_guard = LayoutGuard::of(catalog);
+    let layout_guard = LayoutGuard::of(&dense);
     let (layout, layout_evidence) =
         (layout_guard.layout(), layout_guard.evidence().map(String::from));
     let mut placing = Placing {
@@ -117,11 +121,11 @@ pub fn plan(
         catalog,
         members: &members,
         request,
-        usual_dtype: usual_dtype(catalog),
+        usual_dtype: usual_dtype(&dense),
         resizable: &sizes.resizable,
         warnings: Vec::new(),
     };
-    let mut steps = make_steps(&mut guard, &placements, &tying, &owns, &mut problems);
+    let mut steps = make_steps(&mut guard, &dense, &placements, &tying, &owns, &mut problems);
     let growth_warning = request.max_growth.and_then(|it| growth::widen(&mut steps, it, catalog));
     let quantized = quantize::apply(request, catalog, &mut steps, &mut tying, &owns);
     let quantized = problems.keep(quantized).unwrap_or_default();
@@ -134,6 +138,8 @@ pub fn plan(
     } else {
         let files = Side::of_model(&members, options.tokenizer.as_deref(), catalog);
         side = problems.keep(files).unwrap_or_default();
+        let stale = traces::FILES.iter().filter(|_| request.dequantize).map(PathBuf::from);
+        side.stale.extend(stale);
         let effects = Effects { trained: &trained, class: &class, sizes: &sizes };
         let mut editor = problems.keep(effects.apply(catalog, &mut side)).unwrap_or_default();
         quantized.record(&mut editor.fields, &mut editor.changes);
@@ -217,23 +223,27 @@ fn unseen_layers<'a>(catalog: &'a Catalog, filter: Option<&Filter>) -> BTreeSet<
 /// A step for every weight of the result, sorted by name.
 fn make_steps(
     guard: &mut Guard,
+    dense: &Catalog,
     placements: &Placements,
     tying: &Outcome,
     owns: &dyn Fn(&str) -> bool,
     problems: &mut Problems,
 ) -> Vec<Step> {
     let (catalog, request) = (guard.catalog, guard.request);
-    let keys: BTreeSet<_> = catalog
+    let keys: BTreeSet<_> = dense
         .names()
         .chain(placements.keys().map(|key| &**key))
         .chain(tying.copies.keys().map(String::as_str))
         .collect();
     let mut steps = Vec::with_capacity(keys.len());
     for key in keys {
-        let weight = weight_of(catalog, key);
+        if request.dequantize && traces::is_trace(catalog, key) {
+            continue;
+        }
+        let weight = weight_of(dense, key);
         let origin = tying.copies.get(key).map_or(key, String::as_str);
-        // A quantized weight that is one tensor keeps its format in its step, even if it is copied.
-        let is_whole_weight = || weight == key && codec::companions(catalog, key).is_empty();
+        // A quantized weight that has one key keeps its format in its step, even if it is copied.
+        let is_whole_weight = || weight == key && codec::companions(dense, key).is_empty();
         let is_computed = placements.contains_key(&*weight)
             || origin != key
             || (is_quantized(catalog, &weight) && (request.dequantize || is_whole_weight()));
@@ -311,7 +321,7 @@ fn usual_dtype(catalog: &Catalog) -> DType {
 fn describe(step: &Step, catalog: &Catalog) -> Option<TensorReport> {
     let is_replacement = |edit: &Edit| edit.update.replaces_weight();
     let action = match step.source {
-        _ if !catalog.has(&step.name) => Action::Added,
+        _ if !has_weight(catalog, &step.name) => Action::Added,
         Source::Saved(_) => Action::Replaced,
         Source::Base(_) if step.edits.is_empty() => return None,
         Source::Base(_) if step.edits.iter().any(is_replacement) => Action::Replaced,

@@ -4,14 +4,19 @@
 use super::options::Options;
 use crate::adapter::Member;
 use crate::catalog::Catalog;
+use crate::codec::traces;
 use crate::common::error::Result;
 use crate::record::name;
 
 /// This reads samples of the adapters, but only if the base has a record.
 pub fn warnings(members: &[Member], catalog: &Catalog, options: &Options) -> Result<Vec<String>> {
-    let mut warnings = Vec::new();
+    let (mut warnings, rescaling) = (Vec::new(), traces::rescaling_method(catalog));
     for member in members {
-        let found = [other_base(member, catalog), already_fused(member, catalog, options)?];
+        let found = [
+            other_base(member, catalog),
+            rescaling.and_then(|method| other_scale(member, catalog, method)),
+            already_fused(member, catalog, options)?,
+        ];
         let label = member.contents.label();
         warnings.extend(found.into_iter().flatten().map(|warning| format!("{label}: {warning}")));
     }
@@ -54,6 +59,23 @@ fn other_base(member: &Member, catalog: &Catalog) -> Option<String> {
     (!is_same).then(|| {
         format!(
             "it declares {declared} as its base, but {how} {given}; unless these are the same model, use the base that the adapter was trained on"
+        )
+    })
+}
+
+/// Here a model and its quantized copy are not the same base, so only the very name counts.
+fn other_scale(member: &Member, catalog: &Catalog, method: &str) -> Option<String> {
+    let declared = member.contents.hints.base_model.as_deref();
+    let own = [catalog.provenance.name.as_deref(), catalog.provenance.record.base_name()];
+    let is_declared = |own: &str| {
+        declared.and_then(name::of_text).is_some_and(|declared| {
+            name::without_publisher(&declared).eq_ignore_ascii_case(name::without_publisher(own))
+        })
+    };
+    (!own.into_iter().flatten().any(is_declared)).then(|| {
+        format!(
+            "{method} rescaled this model's input channels, and the adapter declares {} as its base; unless it was trained on this quantized model, its update has the wrong scale in each channel, so fuse it into the original model and quantize the result",
+            declared.unwrap_or("no model")
         )
     })
 }

@@ -36,6 +36,7 @@ mod reading;
 mod resources;
 mod serving;
 mod stages;
+mod stored;
 mod summary;
 mod swap;
 #[cfg(target_os = "linux")]

@@ -81,7 +81,7 @@ impl Quantizer for LlamaCpp {
         None
     }
 
-    fn companions(&self, _key: &str) -> Vec<String> {
+    fn companions(&self, _catalog: &Catalog, _key: &str) -> Vec<String> {
         Vec::new()
     }
 

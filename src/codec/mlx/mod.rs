@@ -56,7 +56,7 @@ impl Quantizer for Mlx {
         self.claims(catalog, &weight).then_some(weight)
     }
 
-    fn companions(&self, key: &str) -> Vec<String> {
+    fn companions(&self, _catalog: &Catalog, key: &str) -> Vec<String> {
         COMPANIONS.map(|leaf| names::join(names::parent(key), leaf)).into()
     }
 

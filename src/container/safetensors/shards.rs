@@ -3,12 +3,13 @@
 //! system share them.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde_json::json;
 
 use super::locate::{INDEX, Index, SINGLE_FILE};
 use crate::catalog::config::{self, Config};
+use crate::codec;
 use crate::common::part::Part;
 use crate::container::Checkpoint;
 use crate::container::output::{Content, Fused, Output, Shard};
@@ -25,14 +26,25 @@ pub fn lay_out(
     fused: Fused,
 ) -> Output {
     let Fused { weights, keeps_parameter_count, config, changed, record, side, .. } = fused;
-    // New tensors follow the last one of the last shard that is in use.
-    let last = weights.iter().filter_map(|weight| checkpoint.shard_of(weight.name)).max();
+    // New weights follow the last one of the last shard that is in use.
+    let home = |key: &str| {
+        let companions = || codec::companions(checkpoint.catalog(), key);
+        checkpoint
+            .shard_of(key)
+            .or_else(|| companions().iter().find_map(|it| checkpoint.shard_of(it)))
+    };
+    let last = weights.iter().filter_map(|weight| home(weight.name)).max();
     let last = last.or(headers.keys().next_back().map(String::as_str)).unwrap_or(SINGLE_FILE);
     let mut contents = BTreeMap::<_, Vec<_>>::new();
-    for part in weights.into_iter().flat_map(|it| it.storage.parts(it.name, it.shape)) {
-        let offset = checkpoint.tensor(&part.name).map_or(u64::MAX, |tensor| tensor.offset);
-        let shard = checkpoint.shard_of(&part.name).unwrap_or(last);
-        contents.entry(shard).or_default().push((offset, part));
+    let mut changed_shards = BTreeSet::new();
+    for weight in weights {
+        for part in weight.storage.parts(weight.name, weight.shape) {
+            let offset = checkpoint.tensor(&part.name).map_or(u64::MAX, |tensor| tensor.offset);
+            let shard =
+                checkpoint.shard_of(&part.name).or_else(|| home(weight.name)).unwrap_or(last);
+            contents.entry(shard).or_default().push((offset, part));
+            changed_shards.extend(changed.contains(weight.name).then_some(shard));
+        }
     }
 
     // A longer header moves a shard's tensors, which rules out cloning the file. So one shard alone
@@ -40,7 +52,7 @@ pub fn lay_out(
     let cost = |(name, parts): &(&&str, &Vec<(u64, Part)>)| {
         let has_record =
             headers.get(**name).is_some_and(|it| it.metadata.contains_key(record::KEY));
-        let is_changed = parts.iter().any(|(_, part)| changed.contains(&*part.name));
+        let is_changed = changed_shards.contains(**name);
         (!has_record, !is_changed, parts.iter().map(|(_, part)| part.bytes()).sum::<u64>())
     };
     let holder = contents.iter().min_by_key(cost).map(|(name, _)| *name);

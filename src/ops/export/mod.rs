@@ -141,7 +141,10 @@ impl<'a> Export<'a> {
             side,
         })?;
         let mut steps: Vec<_> = plan.steps.iter().collect();
-        steps.sort_by_key(|step| output.places[&*step.name]);
+        let place = |name: &str| output.places.get(name).copied();
+        steps.sort_by_cached_key(|step| {
+            place(&step.name).or_else(|| place(&step.outputs()[0].name))
+        });
 
         let rule = Rule { kind: output.kind, files: output.files(), overwrite: options.overwrite };
         let destination = Destination::new(folder, rule)?;

@@ -9,6 +9,7 @@ pub fn files(plan: &Plan, checkpoint: &Checkpoint) -> Result<SideFiles> {
     let mut side = checkpoint.side_files()?;
     let planned = planner::side_for(plan, checkpoint.catalog())?;
     side.change_as(&planned.files);
+    planned.stale.iter().for_each(|relative| side.leave_out(relative));
     let is_new = |warning: &&String| !plan.side.files.warnings.contains(warning);
     side.warnings.extend(planned.files.warnings.iter().filter(is_new).cloned());
     // The plan has checked the files that loaders read. Of the others we do not know the formats.

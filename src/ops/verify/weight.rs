@@ -44,7 +44,11 @@ impl<'a> Weight<'a> {
 
     /// How many values are worth reading at once.
     pub fn block_size(&self) -> usize {
-        if self.is_transposed { 1 << 21 } else { 1 << 15 }
+        match self.storage.scaled().and_then(|scaled| scaled.untransposed()) {
+            _ if self.is_transposed => 1 << 21,
+            Some(_) => 1 << 20,
+            None => 1 << 15,
+        }
     }
 
     pub fn can_decode(&self) -> bool {

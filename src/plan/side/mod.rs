@@ -8,7 +8,7 @@ pub mod settings;
 pub mod tokenizer;
 pub mod unused;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::adapter::Member;
@@ -28,6 +28,8 @@ pub struct Side {
     pub new_tokenizer: Option<Arc<Tokenizer>>,
     /// The tokenizer whose chat template the result has, unless that is the base's.
     pub template: Option<Arc<Tokenizer>>,
+    /// Files of the base that would be untrue of the result, if it has them.
+    pub stale: Vec<PathBuf>,
     /// Why the files cannot be written, such as a conflict between two tokenizers. The tensors are
     /// right all the same, so a fusion in memory only warns of it.
     pub refusal: Option<Error>,

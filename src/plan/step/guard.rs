@@ -7,10 +7,10 @@ use super::request::Request;
 use super::{Edit, Source, Step};
 use crate::adapter::Member;
 use crate::catalog::Catalog;
-use crate::codec::{Storage, describe};
+use crate::codec::{Storage, describe, has_weight};
 use crate::common::dtype::DType;
 use crate::common::error::{Result, bail, ensure};
-use crate::common::{limits, names};
+use crate::common::{limits, names, options};
 use crate::family::roles;
 use crate::family::transform::Expert;
 use crate::io::header::Stored;
@@ -64,7 +64,7 @@ impl Guard<'_> {
     /// The step that makes `key` from the base's `origin`, if the base has that, and these effects.
     pub fn step(&mut self, key: &str, origin: &str, placed: &[Placed]) -> Result<Step> {
         let replacement = self.replacement(key, placed)?;
-        let is_in_base = self.catalog.has(origin);
+        let is_in_base = has_weight(self.catalog, origin);
         let (stored_as, shape) = match replacement {
             Some(Replacement { tensor, .. }) if !is_in_base => {
                 let dtype = if tensor.dtype.is_real() { self.usual_dtype } else { tensor.dtype };
@@ -331,6 +331,7 @@ fn check_together(step: &Step) -> Result<()> {
         step.cols,
         limits::ROW_LENGTH
     );
+    check_scaled(step)?;
     let mut replaced = HashSet::new();
     for edit in &step.edits {
         if let Some((indices, _)) = edit.update.replaced_rows()
@@ -341,6 +342,31 @@ fn check_together(step: &Step) -> Result<()> {
                 "two adapters replace row {index} of {key}, and there is no sound way to combine them; fuse only one"
             );
         }
+    }
+    Ok(())
+}
+
+/// Some formats cannot be divided at every row, and repeat the weight's shape in their tensors.
+fn check_scaled(step: &Step) -> Result<()> {
+    let key = &step.name;
+    if let Some(from) = step.from.scaled() {
+        ensure!(
+            step.edits.iter().all(|edit| from.can_decode(&edit.rows)),
+            Unsupported,
+            "the adapter changes a part of {key} that shares bytes with the rest in {from}; use the unquantized model"
+        );
+    }
+    if let Some(to) = step.to.scaled() {
+        let is_stored_so = |edit: &Edit| {
+            to.stored_rows(&edit.rows).is_some()
+                && (to.untransposed().is_none() || edit.update.replaced_rows().is_none())
+        };
+        ensure!(
+            step.from == step.to && step.edits.iter().all(is_stored_so),
+            Unsupported,
+            "the adapter replaces {key} or changes only some of its outputs, which cannot be stored as {to}; pass {}",
+            options::dequantize()
+        );
     }
     Ok(())
 }

@@ -94,6 +94,20 @@ impl Step {
         self.to.anchor_group().filter(|_| keeps_grid && !is_embedding())
     }
 
+    /// The same step on the transposed weight, if that is how it is stored before and after.
+    pub fn as_stored(&self) -> Option<Self> {
+        let scaled = self.from.scaled().filter(|_| self.from == self.to && !self.is_copy())?;
+        let storage = scaled.untransposed()?;
+        let turn = |edit: &Edit| {
+            let rows = scaled.stored_rows(&edit.rows)?;
+            Some(Edit { transposed: !edit.transposed, rows, ..edit.clone() })
+        };
+        let (edits, shape) =
+            (self.edits.iter().map(turn).collect::<Option<_>>()?, storage.scaled()?.shape());
+        let cols = *shape.last()?;
+        Some(Self { shape: shape.into(), cols, from: storage, to: storage, edits, ..self.clone() })
+    }
+
     /// Whether the bytes go through as they are.
     pub fn is_copy(&self) -> bool {
         let needs_checking =
