@@ -46,3 +46,91 @@ impl Cells<'_> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mlx::kernel::InstructionSet;
+
+    const COLS: usize = 333;
+    const COUNT: usize = 7 * COLS;
+    const TABLE: [f32; 16] =
+        [0., 0.01, 0.6, 1., 0.3, 0.5, 0.15, 0.25, -0., -0.02, -0.7, -1., -0.35, -0.55, -0.1, -0.2];
+
+    fn noise(count: usize, seed: u64) -> impl Iterator<Item = u8> {
+        (0..count)
+            .map(move |at| xxhash_rust::xxh3::xxh3_64_with_seed(&at.to_le_bytes(), seed) as u8)
+    }
+
+    fn cells<'a>(row_starts: &'a [u64], width: usize, scales: &'a [f32]) -> Cells<'a> {
+        Cells {
+            cols: COLS,
+            row_starts,
+            places: &[],
+            width,
+            scales,
+            zeros: &[],
+            zero: 0.0,
+            levels: LevelSet::Integers,
+            lowest: 0.0,
+            highest: 15.0,
+            table: TABLE,
+            set: InstructionSet::Baseline,
+        }
+    }
+
+    #[test]
+    fn every_instruction_set_gives_the_same_ranges_and_codes() {
+        let starts: Vec<_> = (0..COUNT as u64).step_by(COLS).collect();
+        let scales: Vec<_> = noise(COUNT, 1).map(|byte| 0.5 + f32::from(byte) / 300.0).collect();
+        let places: Vec<_> = noise(COLS, 2).map(u32::from).collect();
+        let sets = [LevelSet::Integers, LevelSet::E4M3, LevelSet::E2M1, LevelSet::Table];
+        for (levels, (width, places)) in sets
+            .into_iter()
+            .flat_map(|levels| [(1, &[][..]), (50, &[]), (1, &places)].map(|cells| (levels, cells)))
+        {
+            let outcome = |&set: &InstructionSet| {
+                let cells = Cells { levels, places, set, ..cells(&starts, width, &scales) };
+                let mut codes: Vec<_> = noise(COUNT, 3).map(|byte| byte & 15).collect();
+                let [mut weights, mut lows, mut highs] = [(); 3].map(|()| vec![0.0; COUNT]);
+                cells.decode(&codes, &mut weights).unwrap();
+                let changes = noise(COUNT, 4).map(|byte| f32::from(byte) / 999.0 - 0.125);
+                let targets: Vec<_> = weights.iter().zip(changes).map(|(a, b)| a + b).collect();
+                cells.widen_ranges(&targets, &mut lows, &mut highs).unwrap();
+                let change = Change {
+                    weights: &weights,
+                    targets: &targets,
+                    is_on_grid: true,
+                    seed: 5,
+                    first: 6,
+                };
+                assert!(cells.round(&change, &mut codes).unwrap().unwrap().kept > 0.0);
+                (weights, lows, highs, codes)
+            };
+            let outcomes: Vec<_> = InstructionSet::available().iter().map(outcome).collect();
+            assert!(outcomes.iter().all(|it| *it == outcomes[0]), "{levels:?} in cells of {width}");
+        }
+    }
+
+    #[test]
+    fn cells_that_reach_past_an_array_are_refused() {
+        let (scales, places) = ([1.0; 3], [500; COLS]);
+        let decode = |cells: Cells, len| cells.decode(&vec![0; len], &mut [0.0; COLS]).is_ok();
+        assert!(decode(cells(&[0], 111, &scales), COLS));
+        for (cells, len) in [
+            (cells(&[1], 111, &scales), COLS),
+            (cells(&[0], 0, &scales), COLS),
+            (cells(&[0], 111, &scales), COLS - 1),
+            (Cells { zeros: &[0.0], ..cells(&[0], 111, &scales) }, COLS),
+            (Cells { places: &places, ..cells(&[0], 111, &scales) }, COLS),
+            (Cells { places: &[0], ..cells(&[0], 111, &scales) }, COLS),
+        ] {
+            assert!(!decode(cells, len));
+        }
+        assert!(
+            cells(&[0], 111, &scales)
+                .widen_ranges(&[0.0; COLS], &mut [0.0; 2], &mut [0.0; 3])
+                .is_err()
+        );
+    }
+}
