@@ -1,7 +1,7 @@
 // Quantizes a dense group as `mx.quantize` does, on its grid and to the nearest level.
 //
 // Dense values lie on no grid, so the nearest level is right on average, and needs no dither. The
-// operations are MLX's own in f32, so that a weight with no update gets the bytes that MLX gives it.
+// operations are MLX's own in f32, so a weight with no update gets the bytes that MLX gives it.
 #pragma once
 
 #include "tile.h"

@@ -44,7 +44,7 @@ class CheckOptions(PlanOptions, total=False):
     dequantize: bool
     bits: int | None
     max_growth: float | None
-    quantize: Literal["2bit", "3bit", "4bit", "5bit", "6bit", "8bit", "mxfp4"] | None
+    quantize: Literal["2bit", "3bit", "4bit", "5bit", "6bit", "8bit", "mxfp4", "fp8"] | None
     group_size: int | None
 
 

@@ -69,6 +69,8 @@ def load(
         return plain
     if options.get("stage") is not None or options.get("layers") is not None:
         raise TypeError("mlx-lm needs the whole model; for a part of it, use lorafuse.load")
+    if options.get("quantize") == "fp8":
+        raise Error.of("unsupported", 'mlx-lm cannot run fp8; pass quantize="8bit"')
     if revision is not None and model is None:
         raise TypeError("revision needs a model")
     if revision is not None and model is not None and not os.path.exists(model):

@@ -10,8 +10,8 @@ use crate::common::error::Result;
 use crate::common::message::Warnings;
 use crate::container;
 
-/// A folder of safetensors weights, in one file or in shards with an index, or a GGUF file, which may
-/// be split. Cloning is cheap.
+/// A folder of safetensors or PyTorch weights, in one file or in shards with an index, or a GGUF
+/// file, which may be split. Cloning is cheap.
 ///
 /// Opening reads headers only. Shards may be absent, which is an error once a plan needs them.
 #[derive(Clone, Debug)]

@@ -169,7 +169,7 @@ pub struct ResultArgs {
     /// Let a quantized model grow by at most this share, for wider codes where noise harms most
     #[arg(long, value_name = "SHARE", conflicts_with_all = ["dequantize", "bits"], value_parser = values::share)]
     pub max_growth: Option<f64>,
-    /// Quantize the result of fusing into a dense base, as the format's own tool would
+    /// Quantize the result of fusing into a dense base, for mlx-lm or, with fp8, for transformers
     #[arg(long, value_enum, value_name = "FORMAT", conflicts_with_all = ["dequantize", "bits", "max_growth"])]
     pub quantize: Option<QuantizedFormat>,
     /// How many values share a scale in the formats 2bit to 8bit: 32, 64 or 128 [default: 64]

@@ -61,6 +61,7 @@ pub enum QuantizedFormat {
     #[value(name = "8bit")]
     Bits8,
     Mxfp4,
+    Fp8,
 }
 
 impl From<QuantizedFormat> for lorafuse::QuantizedFormat {
@@ -73,6 +74,7 @@ impl From<QuantizedFormat> for lorafuse::QuantizedFormat {
             QuantizedFormat::Bits6 => Self::Affine(6),
             QuantizedFormat::Bits8 => Self::Affine(8),
             QuantizedFormat::Mxfp4 => Self::Mxfp4,
+            QuantizedFormat::Fp8 => Self::Fp8,
         }
     }
 }

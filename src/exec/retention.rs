@@ -50,14 +50,15 @@ struct Retention<'a> {
 }
 
 impl Retention<'_> {
-    /// Quantizing a dense weight makes an error that does not depend on the update, and a little of
-    /// it lies along the update by chance. That is no loss. A real one happens if the base's values
-    /// already lie on the grid, as those of a dequantized model do.
+    /// Quantizing a dense weight makes the same error with no adapter. A little of it lies along the
+    /// update by chance, and more if the update scales the weight, which coarse codes shrink. That
+    /// is no loss. A real one happens if the base's values already lie on the grid, as those of a
+    /// dequantized model do.
     fn is_loss(&self, plan: &Plan) -> bool {
         let count = self.step.shape.iter().product::<usize>() as f64;
-        let is_new = is_newly_quantized(plan, self.step);
-        let chance = if is_new { DEVIATIONS * self.noise / count.sqrt() } else { 0.0 };
-        self.retained + chance < WARN_BELOW
+        let format = self.step.to.quantization().filter(|_| is_newly_quantized(plan, self.step));
+        let share = format.map(|it| DEVIATIONS / count.sqrt() + 2_f64.powi(1 - it.bits() as i32));
+        self.retained + share.map_or(0.0, |share| share * self.noise) < WARN_BELOW
     }
 }
 

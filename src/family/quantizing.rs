@@ -99,3 +99,34 @@ impl MlxFamily {
         self.precise.iter().any(|end| names::parent(key).ends_with(end))
     }
 }
+
+/// The types in which [`is_fp8_layer`] finds the layers that transformers 5.27 replaces for
+/// `FineGrainedFP8Config`. Others have Conv1D layers, subclasses of `Linear` as Falcon does, or
+/// experts that it cannot replace.
+#[rustfmt::skip]
+pub const FP8_TYPES: &[&str] = &[
+    "afmoe", "apertus", "arcee", "cohere", "cohere2", "deepseek_v2", "deepseek_v3", "deepseek_v32",
+    "dots1", "ernie4_5", "ernie4_5_moe", "exaone4", "exaone_moe", "gemma", "gemma2", "gemma3",
+    "gemma3_text", "gemma4", "gemma4_text", "glm", "glm4", "glm4_moe", "glm4_moe_lite", "glm4v",
+    "gpt_bigcode", "gpt_neox", "gptj", "granite", "helium", "hunyuan_v1_dense", "hunyuan_v1_moe",
+    "idefics3", "internlm3", "internvl", "lfm2", "llama", "llava", "mellum", "minimax_m2",
+    "ministral", "ministral3", "mistral", "mistral3", "mixtral", "nemotron", "olmo", "olmo2",
+    "olmo3", "olmoe", "opt", "paligemma", "phi", "phi3", "phimoe", "qwen2", "qwen2_5_vl",
+    "qwen2_moe", "qwen2_vl", "qwen3", "qwen3_5", "qwen3_5_moe", "qwen3_moe", "qwen3_next",
+    "qwen3_vl", "seed_oss", "smollm3", "solar_open", "stablelm", "starcoder2",
+];
+
+/// The head's name in memory, whether or not it is stored.
+pub const HEAD: &str = "lm_head";
+
+/// Whether a module with a matrix is an expert or a plain `Linear`, other than a router or a head.
+pub fn is_fp8_layer(module: &str) -> bool {
+    let is_router = |name| ["gate", "router", "shared_expert_gate"].contains(&name);
+    !(module.split('.').any(is_router)
+        || roles::is_embedding(module)
+        || roles::is_head(module)
+        || roles::is_in_classifier(module)
+        || roles::is_extra_predictor(module)
+        // SigLIP's pooling, which belongs to a `MultiheadAttention`.
+        || module.ends_with("head.attention.out_proj"))
+}

@@ -53,6 +53,16 @@ def test_it_is_what_mlx_lm_loads_from_a_fused_folder(options: dict[str, Any]) ->
     assert tokenizer.apply_chat_template([{"role": "user", "content": "w8"}]) == [7, 8]
 
 
+def test_it_quantizes_a_dense_base_as_fuse_does() -> None:
+    lorafuse.fuse("base", "code", "out", quantize="5bit", group_size=32)
+    expected, _ = mlx_lm.load("out")
+    model, _ = lorafuse.mlx_lm.load("base", "code", quantize="5bit", group_size=32)
+    assert (model.model.embed_tokens.bits, model.model.embed_tokens.group_size) == (5, 32)
+    assert mx.array_equal(model(mx.array([PROMPT])), expected(mx.array([PROMPT])))
+    with pytest.raises(lorafuse.Error, match="cannot run fp8"):
+        lorafuse.mlx_lm.load("base", "code", quantize="fp8")
+
+
 def test_a_models_own_code_runs_only_if_it_is_trusted() -> None:
     expected, _ = lorafuse.mlx_lm.load("base", "code")
     Path("base/own.py").write_text("from mlx_lm.models.llama import Model, ModelArgs")

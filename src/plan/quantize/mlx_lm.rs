@@ -33,7 +33,7 @@ impl MlxLm {
         {
             bail!(
                 Unsupported,
-                "mlx-lm has to convert this model's weights, such as {key}, before they are quantized; convert the base with mlx_lm.convert, without -q, and fuse into that, or drop {option} and run mlx_lm.convert -q on the result"
+                "mlx-lm has to convert this model's weights, such as {key}, before they are quantized; drop {option} and run mlx_lm.convert -q on the result, or convert the base without -q and fuse into that"
             )
         }
         Ok(Self { family, request })

@@ -4,6 +4,7 @@
 
 mod mlx_lm;
 mod tool;
+mod transformers;
 
 use super::step::Step;
 use super::step::request::{QuantizedFormat, Request};
@@ -48,6 +49,7 @@ pub fn apply(
         QuantizedFormat::Affine(_) | QuantizedFormat::Mxfp4 => {
             &mlx_lm::MlxLm::new(request, catalog)?
         }
+        QuantizedFormat::Fp8 => &transformers::FineGrainedFp8::new(catalog)?,
     };
     let tied = (tool.drops_tied_head() && !tying.is_untied).then(|| stored_twice(catalog));
     let tied = tied.flatten().filter(|pair| pair.iter().all(|key| owns(key)));
@@ -77,7 +79,7 @@ pub fn apply(
     ensure!(
         !catalog.is_whole || steps.iter().any(|step| step.to.is_quantized()) || warning.is_none(),
         Unsupported,
-        "nothing would be quantized: {}; choose a format with smaller groups, or drop {}",
+        "nothing would be quantized: {}; choose a format whose groups divide the rows, or drop {}",
         warning.unwrap_or_default(),
         options::quantize()
     );

@@ -19,6 +19,8 @@ pub enum QuantizedFormat {
     Affine(usize),
     /// MLX's 4-bit floats, in groups of 32.
     Mxfp4,
+    /// transformers' 8-bit floats, with a scale for each tile of 128 by 128.
+    Fp8,
 }
 
 /// What the caller asked the result to be stored as.

@@ -17,6 +17,7 @@ mod manners;
 #[cfg(target_os = "linux")]
 mod mounts;
 mod paths;
+mod quantize;
 mod record;
 #[cfg(target_os = "linux")]
 mod reflinks;

@@ -1,6 +1,6 @@
 //! A dense base is fused into and quantized in one pass. tests/interop compares with the real tools.
 
-use lorafuse::QuantizedFormat::{Affine, Mxfp4};
+use lorafuse::QuantizedFormat::{Affine, Fp8, Mxfp4};
 use lorafuse::{Checkpoint, ErrorKind, ExportOptions, FindingKind, QuantizedFormat, Stage};
 
 use super::*;
@@ -153,6 +153,32 @@ fn only_a_loss_that_chance_cannot_explain_is_warned_of() {
 }
 
 #[test]
+fn what_quantizing_does_to_any_weight_is_no_fault_of_an_update() {
+    // Coarse codes shrink a weight whose values are mostly small, and so work against a gain.
+    let mut model = model("llama", &[]);
+    let key = format!("{Q}.weight");
+    let uniform = model.get(&key);
+    let peaked = Nd::from_fn(SHAPE[0], SHAPE[1], |row, col| uniform.at(row, col).powi(3));
+    model.tensors.insert(key, peaked.tensor(DType::BF16));
+    let gain = [(format!("{Q}.ia3_l"), Nd::from_fn(SHAPE[0], 1, |_, _| 1.03).f32())];
+    let settings =
+        json!({"peft_type": "IA3", "target_modules": ["q_proj"], "feedforward_modules": []});
+    // An update far below BF16's steps decides each value that lies midway between two levels.
+    let cases = [(Folder::peft(&gain.into(), &settings), Affine(2)), (lora(1e-5, 3).peft(), Mxfp4)];
+    for (adapter, format) in cases {
+        let (base, output) = (model.save(), Folder::new());
+        let checkpoint = Checkpoint::open(&base).unwrap();
+        let plan =
+            to(format).adapter(&Adapter::open(&adapter).unwrap(), 1.0).plan(checkpoint.catalog());
+        let options = ExportOptions::new().overwrite(true);
+        let report = plan.unwrap().export(&checkpoint, &output, &options).unwrap();
+        assert!((report.median_retained().unwrap() - 1.0).abs() > 0.5, "{report:?}");
+        assert_eq!(report.warnings(), [""; 0]);
+        assert_finds(&verify(&model, &adapter, &output), &[]);
+    }
+}
+
+#[test]
 fn the_layers_and_their_widths_are_those_that_mlx_lm_chooses() {
     let narrow = "model.layers.0.mlp.down_proj";
     let others: [(_, &[usize]); 4] = [
@@ -173,6 +199,43 @@ fn the_layers_and_their_widths_are_those_that_mlx_lm_chooses() {
     for (module, bits) in [(ROUTER, 8), (others[3].0, 3)] {
         let want = on_affine_grid(&exact.get(&format!("{module}.weight")), bits, 64, DType::BF16);
         assert!(unpack(&got, module).values == want, "{module}");
+    }
+}
+
+#[test]
+fn fp8_goes_to_linear_layers_of_whole_tiles_and_the_config_names_the_others() {
+    let tiled = "model.layers.0.mlp.up_proj";
+    let others: [(_, &[usize]); 5] = [
+        (tiled, &[256, 384]),
+        (ROUTER, &[128, 128]),
+        ("model.embed_positions", &[128, 128]),
+        ("model.layers.1.mlp.experts.0.up_proj", &[64, 128]),
+        ("model.layers.1.mlp.experts.1.up_proj", &[64, 128]),
+    ];
+    let model = model("qwen3_moe", &others).tied();
+    let lora = Lora { scale: 0.5, ..Lora::new([(tiled, [256, 384])], 4, 5) };
+    let got = fused(&model.map(), &lora.peft(), to(Fp8)).unwrap();
+    let scaled = got.iter().filter_map(|(name, _)| name.strip_suffix(".weight_scale_inv"));
+    assert_eq!(scaled.collect::<Vec<_>>(), [tiled]);
+    let skipped = [HEAD, Q, "model.layers.1.mlp.experts", ROUTER, OTHER];
+    let description = json!({"quant_method": "fp8", "activation_scheme": "dynamic",
+                             "weight_block_size": [128, 128], "modules_to_not_convert": skipped});
+    assert_eq!(config(&got)["quantization_config"], description);
+
+    let exact = &lora.expected(&model, 1.0)[&format!("{tiled}.weight")];
+    let part = |leaf| got.get(&format!("{tiled}.{leaf}")).unwrap();
+    let (scales, levels) = (Nd::of(part("weight_scale_inv")), small_floats::magnitudes(8));
+    let mut largest = [[0.0_f64; 3]; 2];
+    for (at, (code, value)) in part("weight").bytes().iter().zip(&exact.values).enumerate() {
+        let (row, col) = (at / 384 / 128, at % 384 / 128);
+        largest[row][col] = largest[row][col].max(value.abs());
+        let wanted = value / scales.at(row, col);
+        let level = levels[usize::from(code & 0x7f)] * if code >> 7 == 1 { -1.0 } else { 1.0 };
+        let least = levels.iter().map(|it| (it - wanted.abs()).abs()).fold(f64::MAX, f64::min);
+        assert!((level - wanted).abs() <= least + 1e-3, "{level} for {wanted}");
+    }
+    for (scale, largest) in scales.values.iter().zip(largest.as_flattened()) {
+        assert!((scale * 448.0 / largest - 1.0).abs() < 1e-6);
     }
 }
 
@@ -215,7 +278,14 @@ fn what_cannot_be_quantized_is_refused_with_a_remedy() {
     untyped.config = json!({});
     let mut described = llama.clone();
     described.config["quantization_config"] = json!({"quant_method": "mxfp4"});
+    let mut stacked = model("qwen3_5_moe", &[]);
+    let stack = Random(1).array(&[2, 128, 128], 1.0).f32();
+    stacked.tensors.insert("model.layers.1.mlp.experts.down_proj".into(), stack);
+    let converted = model("qwen3_moe", &[("model.layers.1.mlp.switch_mlp.up_proj", &[2, 5, 128])]);
     let cases = [
+        (&stacked, to(Fp8), Unsupported, "stack of experts"),
+        (&converted, to(Fp8), Unsupported, "converted for mlx-lm"),
+        (&model("gpt2", &[]), to(Fp8), Unsupported, "type gpt2"),
         (&packed, to(Affine(4)), InvalidArgument, "already quantized"),
         (&described, to(Affine(4)), InvalidArgument, "already quantized"),
         (&untyped, to(Affine(4)), InvalidCheckpoint, "model_type"),
@@ -231,6 +301,8 @@ fn what_cannot_be_quantized_is_refused_with_a_remedy() {
     for (model, fusion, kind, mention) in cases {
         refused(fuse_with(&model.save(), fusion), kind, &[mention]);
     }
+    let file = gguf::converted(&gguf::llama().tensors);
+    refused(file.fuse_with(to(Affine(4))).map(drop), InvalidArgument, &["llama-quantize"]);
     // mlx-lm stacks this type's experts together with their scales.
     let got = fuse_with(&model("qwen2_moe", &expert).save(), to(Affine(4))).unwrap();
     assert!(quantized_modules(&got).contains(&expert[0].0));

@@ -8,7 +8,7 @@ use crate::verify::{assert_finds, verify};
 const MODES: [(&str, usize, usize); 3] = [("mxfp4", 4, 32), ("mxfp8", 8, 32), ("nvfp4", 4, 16)];
 
 /// The values of the codes that have no sign, in rising order.
-fn magnitudes(bits: usize) -> Vec<f64> {
+pub fn magnitudes(bits: usize) -> Vec<f64> {
     let e4m3 = |code: i32| match code / 8 {
         0 => f64::from(code) / 512.0,
         exponent => f64::from(8 + code % 8) * 2f64.powi(exponent - 10),
