@@ -67,6 +67,10 @@ pub struct Tally {
     pub allowed: f64,
     /// The variance that unbiased rounding gives `drift`.
     pub variance: f64,
+    /// `W D`, with `W` the exact value.
+    pub along: f64,
+    /// `|W D|`
+    pub overlap: f64,
 }
 
 impl Tally {
@@ -83,7 +87,7 @@ impl Tally {
 
     fn add_row(&mut self, first: usize, [old, new, found, bounds, steps]: [&[f64]; 5]) {
         let values = old.iter().zip(new).zip(found).zip(bounds.iter().zip(steps));
-        let (mut sums, mut is_changed, mut is_within) = ([0.0; 6], false, true);
+        let (mut sums, mut is_changed, mut is_within) = ([0.0; 8], false, true);
         for (((old, new), found), (bound, step)) in values {
             let (update, error) = (new - old, found - new);
             // Random rounding moves a value off its grid point with a probability of `D / step`,
@@ -93,13 +97,23 @@ impl Tally {
             let seen = -greater(-error * error, -step * step);
             let energy = update * update;
             let variance = energy * greater(moved, seen);
-            let terms = [new * new, energy, error * error, error * update, bound * bound, variance];
+            let (along, drift) = (new * update, error * update);
+            let terms = [
+                new * new,
+                energy,
+                error * error,
+                drift,
+                bound * bound,
+                variance,
+                along,
+                along.abs(),
+            ];
             sums = std::array::from_fn(|at| sums[at] + terms[at]);
             is_changed |= found != old;
             is_within &= error.abs() < *bound;
         }
-        let Self { size, update, error, drift, allowed, variance, .. } = self;
-        let totals = [size, update, error, drift, allowed, variance];
+        let Self { size, update, error, drift, allowed, variance, along, overlap, .. } = self;
+        let totals = [size, update, error, drift, allowed, variance, along, overlap];
         totals.into_iter().zip(sums).for_each(|(total, sum)| *total += sum);
         self.is_changed |= is_changed;
         if !is_within {

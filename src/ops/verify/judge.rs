@@ -19,6 +19,19 @@ pub struct Judgement {
     pub is_noisy: bool,
 }
 
+/// How far quantizing a dense base may move the retained share, other than by chance.
+fn bias_of_quantizing(comparison: &Comparison, tally: &Tally) -> f64 {
+    if comparison.source.storage.is_quantized() || !comparison.fused.storage.is_quantized() {
+        return 0.0;
+    }
+    // Rounding shrinks a weight by up to its relative squared error, which counts against an update
+    // that scales the weight, as DoRA's does.
+    let shrinking = tally.error / tally.size * tally.along.abs();
+    // Many 16-bit values lie midway between two levels, where the least update decides the code.
+    let ties = if tally.drift > 0.0 { tally.overlap / 256.0 } else { 0.0 };
+    (shrinking + ties) / tally.update
+}
+
 fn is_right(comparison: &Comparison, tally: &Tally) -> bool {
     // Floats are rounded to the nearest value and not at random, so chance cannot explain the loss
     // of nearly all of an update.
@@ -26,7 +39,8 @@ fn is_right(comparison: &Comparison, tally: &Tally) -> bool {
     let is_kept = |share: f64| {
         tally.is_changed
             && share >= least
-            && (share - 1.0).abs() <= DRIFT + DEVIATIONS * tally.noise()
+            && (share - 1.0).abs()
+                <= DRIFT + DEVIATIONS * tally.noise() + bias_of_quantizing(comparison, tally)
     };
     tally.wrong == 0 && tally.retained().is_none_or(is_kept)
 }
@@ -55,7 +69,7 @@ pub fn judge(comparison: &Comparison, context: &Context) -> Result<Judgement> {
     let retained = tally.retained();
     if is_right(comparison, &tally) {
         let is_noisy = retained.is_some()
-            && DRIFT + DEVIATIONS * tally.noise() >= 0.5
+            && DRIFT + DEVIATIONS * tally.noise() + bias_of_quantizing(comparison, &tally) >= 0.5
             && tally.update < 4.0 * tally.allowed;
         return Ok(Judgement { finding: None, retained, is_noisy });
     }
