@@ -28,9 +28,11 @@ def cp(model: Path) -> Exporter:
     return Exporter(CP, ["cp", "-r", model], [model])
 
 
-def lorafuse(binary: Path, model: Path, adapter: Path, name: str = "lorafuse") -> Exporter:
-    command: Command = [binary, "fuse", "--model", model, "--adapter", adapter, "--output"]
-    return Exporter(name, command, [model, adapter])
+def lorafuse(
+    binary: Path, model: Path, adapter: Path, name: str = "lorafuse", options: Command = ()
+) -> Exporter:
+    command: Command = [binary, "fuse", "--model", model, "--adapter", adapter, *options]
+    return Exporter(name, [*command, "--output"], [model, adapter])
 
 
 def with_avx2(exporter: Exporter) -> list[Exporter]:
@@ -50,6 +52,16 @@ def mlx_lm(model: Path, adapter: Path) -> Exporter:
     fuse = [sys.executable, "-m", "mlx_lm", "fuse"]
     command: Command = [*fuse, "--model", model, "--adapter-path", adapter, "--save-path"]
     return Exporter("`mlx_lm.fuse`", command, [model, adapter])
+
+
+def mlx_lm_quantizing(model: Path, adapter: Path) -> Exporter:
+    """Fuses into a dense model beside the output, and then quantizes that."""
+    script = (
+        '"$0" -m mlx_lm fuse --model "$1" --adapter-path "$2" --save-path "$3.dense" && '
+        '"$0" -m mlx_lm convert -q --hf-path "$3.dense" --mlx-path "$3" && rm -r "$3.dense"'
+    )
+    command: Command = ["sh", "-c", script, sys.executable, model, adapter]
+    return Exporter("`mlx_lm.fuse` + `mlx_lm.convert -q`", command, [model, adapter])
 
 
 def mlx_lm_load(model: Path) -> Command:

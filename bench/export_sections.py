@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 import contenders
 import report
 import spot_check
@@ -190,4 +192,35 @@ def quantized(settings: Settings) -> None:
     report.paragraph(
         f"{_sizes(model, adapter)} Share of the update retained in three output tensors: "
         f"{'; '.join(findings)}. {_floor(fixtures, RANK, runs)}"
+    )
+
+
+def quantize(settings: Settings) -> None:
+    fixtures, shape = settings.fixtures, settings.fixtures.shape
+    model, adapter = fixtures.model(), fixtures.adapter("mlx", RANK)
+    base = spot_check.sample(shape, model)
+    wanted = spot_check.reference(shape, model, fixtures.adapter("peft", RANK))
+    update, findings = wanted - base, []
+
+    def check(exporter: Exporter, output: Path) -> None:
+        if exporter.name == COPY:
+            return
+        found = spot_check.quantized_sample(shape, output)
+        share = np.sum((found - base) * update) / np.sum(update * update)
+        if not abs(share - 1) <= spot_check.TOLERANCE:
+            raise SystemExit(f"the output of {exporter.name} retains {share:.2f} of the update")
+        error = np.linalg.norm(found - wanted) / np.linalg.norm(wanted)
+        findings.append(f"{exporter.name} {share:.2f} and {error:.2%}")
+
+    options = ["--quantize", f"{BITS}bit"]
+    fuse = contenders.lorafuse(settings.binary, model, adapter, options=options)
+    fast = [contenders.copy(model, fixtures.work), fuse, *contenders.with_avx2(fuse)]
+    runs = timing.race(fast, fixtures.work, settings.repeat, check)
+    if settings.peers:
+        runs |= timing.race([contenders.mlx_lm_quantizing(model, adapter)], fixtures.work, 1, check)
+    report.paragraph(f"## Export of a bf16 base with `{' '.join(options)}`, rank {RANK}")
+    comparison(runs)
+    report.paragraph(
+        f"{_sizes(model, adapter)} The copy is of that bf16 model. In three output tensors, the "
+        f"share of the update retained and the error over the weights: {'; '.join(findings)}."
     )

@@ -17,6 +17,7 @@ import library_sections
 import planning_sections
 import reflink_sections
 import report
+import stored_sections
 from fixtures import Fixtures, Shape
 from settings import Settings
 
@@ -28,6 +29,8 @@ SECTIONS = {
     "dora": (export_sections.dora, "binary"),
     "scale": (export_sections.scale, "binary"),
     "quantized": (export_sections.quantized, "binary"),
+    "stored": (stored_sections.stored, "binary"),
+    "quantize": (export_sections.quantize, "binary"),
     "gguf": (gguf_sections.export, "binary"),
     "reflink": (reflink_sections.reflink, "binary"),
     "factors": (factor_sections.factors, "binary"),
@@ -48,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
         type=Path,
         required=True,
         metavar="DIR",
-        help="where inputs are kept and outputs written, on the disk to measure (needs 7 GB)",
+        help="where inputs are kept and outputs written, on the disk to measure (needs 17 GB)",
     )
     parser.add_argument(
         "--binary",

@@ -13,7 +13,7 @@ from tensor_files import Array
 TOLERANCE = 0.1
 
 
-def _modules(shape: Shape) -> list[str]:
+def modules(shape: Shape) -> list[str]:
     """A square, a wide and a tall weight, from the first, middle and last layers."""
     return [
         "model.layers.0.self_attn.q_proj",
@@ -22,7 +22,7 @@ def _modules(shape: Shape) -> list[str]:
     ]
 
 
-def _update(adapter: Path, module: str) -> Array:
+def update_of(adapter: Path, module: str) -> Array:
     a, b = (tensor_files.read(adapter, peft_key(module, f"lora_{f}.weight")) for f in "AB")
     update: Array = SCALE * b.astype(np.float64) @ a
     return update
@@ -30,13 +30,13 @@ def _update(adapter: Path, module: str) -> Array:
 
 def sample(shape: Shape, model: Path) -> Array:
     """The checked weights of a dense model, end to end."""
-    weights = [tensor_files.read(model, f"{module}.weight") for module in _modules(shape)]
+    weights = [tensor_files.read(model, f"{module}.weight") for module in modules(shape)]
     return np.concatenate(weights, axis=None)
 
 
 def fused(model: Path, adapter: Path, module: str, *, dora: bool = False) -> Array:
     """A module's weight after fusing a PEFT adapter, worked out in f64 and rounded to bf16."""
-    weight = tensor_files.read(model, f"{module}.weight") + _update(adapter, module)
+    weight = tensor_files.read(model, f"{module}.weight") + update_of(adapter, module)
     if dora:
         magnitude = tensor_files.read(adapter, peft_key(module, "lora_magnitude_vector"))
         weight *= (magnitude / np.linalg.norm(weight, axis=1))[:, None]
@@ -45,7 +45,7 @@ def fused(model: Path, adapter: Path, module: str, *, dora: bool = False) -> Arr
 
 def reference(shape: Shape, model: Path, adapter: Path, *, dora: bool = False) -> Array:
     """What `sample` should find after fusing a PEFT adapter."""
-    weights = [fused(model, adapter, module, dora=dora) for module in _modules(shape)]
+    weights = [fused(model, adapter, module, dora=dora) for module in modules(shape)]
     return np.concatenate(weights, axis=None)
 
 
@@ -68,11 +68,16 @@ def _dequantize(model: Path, module: str) -> Array:
     return values.reshape(len(words), -1)
 
 
+def quantized_sample(shape: Shape, model: Path) -> Array:
+    """The checked weights of a quantized model, end to end."""
+    return np.concatenate([_dequantize(model, module) for module in modules(shape)], axis=None)
+
+
 def retained(shape: Shape, model: Path, adapter: Path, fused: Path) -> float:
     """The share of a PEFT adapter's update that a quantized output holds."""
     kept = intended = 0.0
-    for module in _modules(shape):
-        update = _update(adapter, module)
+    for module in modules(shape):
+        update = update_of(adapter, module)
         kept += float(np.vdot(_dequantize(fused, module) - _dequantize(model, module), update))
         intended += float(np.vdot(update, update))
     return kept / intended
