@@ -81,6 +81,9 @@ impl<'a> Lent<'a> {
 
     fn catalog(&self, form: Option<Form>) -> Result<Catalog, Error> {
         let mut catalog = Catalog::new(self.tensors.iter().map(|(info, _)| info))?;
+        catalog.read_descriptions(|name| {
+            self.tensors.iter().find(|(info, _)| info.name() == name).map(|(_, it)| it.to_vec())
+        });
         self.config.iter().for_each(|text| catalog.set_config(text));
         match form {
             Some(Form::Original) => catalog.set_form(lorafuse::Form::Original),

@@ -51,6 +51,14 @@ impl Catalog {
         self.0.config = Config::parse(text.into(), Path::new(config::FILE));
     }
 
+    /// Reads the few tiny tensors in which bitsandbytes and compressed-tensors state the shapes of
+    /// their weights. `bytes` is called with the name of each, and gives its contents.
+    ///
+    /// Only a catalog from [`Catalog::new`] needs this, and only for a model in those formats.
+    pub fn read_descriptions(&mut self, bytes: impl Fn(&str) -> Option<Vec<u8>>) {
+        self.0 = self.0.clone().with_descriptions(bytes);
+    }
+
     /// States whether the tensors have been converted for MLX, as
     /// [`WeightMap::set_form`](crate::WeightMap::set_form) does.
     pub fn set_form(&mut self, form: Form) {
@@ -89,17 +97,19 @@ impl Catalog {
 
     /// Whether the model's head is its token embedding, and not a tensor of its own.
     pub fn is_tied(&self) -> bool {
-        Ties::of(&self.0).is_head_tied()
+        Ties::of(&codec::dense_view(&self.0)).is_head_tied()
     }
 
     /// How the model stores its projections, judging by the shapes of its fused QKV weights.
     pub fn layout(&self) -> Layout {
-        LayoutGuard::of(&self.0).layout()
+        LayoutGuard::of(&codec::dense_view(&self.0)).layout()
     }
 
     /// The first key whose shape shows that layout, if any does.
     pub fn layout_evidence(&self) -> Option<&str> {
-        LayoutGuard::of(&self.0).evidence()
+        let dense = codec::dense_view(&self.0);
+        let key = LayoutGuard::of(&dense).evidence()?;
+        self.0.entries.get_key_value(key).map(|(key, _)| &**key)
     }
 
     /// The format of each quantized weight, by the name of its codes, except those in absent shards.

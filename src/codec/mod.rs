@@ -25,7 +25,6 @@ use crate::common::error::Result;
 use crate::common::part::{Part, Shape};
 use crate::io::header::Stored;
 use crate::mlx::kernel::Format;
-pub use foreign::check_is_supported;
 pub use mlx::affine::check_width;
 pub use mlx::{MXFP4, affine_format as affine, description as mlx_description};
 pub use quantization::Quantization;
@@ -33,8 +32,8 @@ use scaled::Scaled;
 pub use scaled::tools::fp8::blocks as fp8_blocks;
 pub use traces::check_can_dequantize;
 pub use weights::{
-    companions, dense_view, describe, has_weight, is_quantized, is_scaled, quantized_weights,
-    weight_of,
+    checked_dense_view, companions, dense_view, describe, has_quantized, has_weight, is_quantized,
+    is_scaled, quantized_weights, weight_of,
 };
 
 /// Every format that can be read.
@@ -140,12 +139,6 @@ pub trait Codec: fmt::Display {
     /// sets its step to the distance between the levels near it. `epsilon` is the relative spacing
     /// of the float type in which the quantizing tool may have worked.
     fn allow_for_grid(&self, row: &[f64], epsilon: f64, bounds: &mut [f64], steps: &mut [f64]);
-
-    /// Where only the stored scales can tell, the distance from each of those values to the next
-    /// level.
-    fn gaps(&self, _parts: &[&Stored], _values: Range<usize>) -> Result<Option<Vec<f64>>> {
-        Ok(None)
-    }
 
     /// The format's description, if the executor has to decode and round it in passes of their own.
     fn scaled(&self) -> Option<&Scaled> {

@@ -31,14 +31,19 @@ pub const FILES: [&str; 4] =
     ["quantize_config.json", "quant_config.json", "quantization_config.json", RECIPE];
 const RECIPE: &str = "recipe.yaml";
 
+/// Whether the config says that one of those tools quantized the model.
+pub fn is_declared(catalog: &Catalog) -> bool {
+    tools::of(catalog).is_some()
+}
+
 /// Whether a tensor means nothing once the model is dense.
 pub fn is_trace(catalog: &Catalog, key: &str) -> bool {
-    LEAVES.contains(&names::leaf(key)) && tools::of(catalog).is_some()
+    LEAVES.contains(&names::leaf(key)) && is_declared(catalog)
 }
 
 /// Refuses to dequantize a base with quantized tensors that can be copied but not decoded.
 pub fn check_can_dequantize(catalog: &Catalog) -> Result<()> {
-    let has_tool = tools::of(catalog).is_some();
+    let has_tool = is_declared(catalog);
     let is_packed = |key: &&str| {
         let is_float8 =
             catalog.dtype(key).is_some_and(|it| matches!(it, DType::F8E4M3 | DType::F8E5M2));

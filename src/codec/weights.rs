@@ -52,30 +52,44 @@ pub fn is_scaled(catalog: &Catalog, key: &str) -> bool {
     Tools.claims(catalog, key)
 }
 
-/// The model as it was before one of those tools quantized it, which is how adapters name it.
-pub fn dense_view(catalog: &Catalog) -> Result<Cow<'_, Catalog>> {
+/// Whether the model has any quantized weight.
+pub fn has_quantized(catalog: &Catalog) -> bool {
+    catalog.names().any(|key| is_quantized(catalog, &weight_of(catalog, key)))
+}
+
+/// The model as it was before one of those tools quantized it, which is how adapters name it. A
+/// weight that cannot be decoded has the type and shape of one of its tensors.
+pub fn dense_view(catalog: &Catalog) -> Cow<'_, Catalog> {
+    view(catalog, &mut Problems::default())
+}
+
+/// The same, but every weight that cannot be decoded is an error.
+pub fn checked_dense_view(catalog: &Catalog) -> Result<Cow<'_, Catalog>> {
+    check_is_supported(catalog)?;
+    let mut problems = Problems::default();
+    let view = view(catalog, &mut problems);
+    problems.finish().map(|()| view)
+}
+
+fn view<'a>(catalog: &'a Catalog, problems: &mut Problems) -> Cow<'a, Catalog> {
     if tools::of(catalog).is_none() {
-        return Ok(Cow::Borrowed(catalog));
+        return Cow::Borrowed(catalog);
     }
-    let (mut entries, mut problems) = (BTreeMap::new(), Problems::default());
+    let mut entries = BTreeMap::new();
     for (name, entry) in catalog.entries.iter() {
         let key = weight_of(catalog, name);
-        if !is_scaled(catalog, &key) {
-            entries.insert(name.clone(), Some(entry.clone()));
-        } else if catalog.is_absent(name) {
-            entries.insert(catalog.shared(&key), Some(entry.clone()));
+        if !is_scaled(catalog, &key) || catalog.is_absent(name) {
+            entries.insert(catalog.shared(&key), entry.clone());
         } else if !entries.contains_key(&*key) {
             let described = match describe(catalog, &key) {
                 Err(error) if error.kind() == ErrorKind::NotFound => None,
                 described => problems.keep(described.map_err(|error| error.about(&key))),
             };
-            let entry = described.map(|(storage, shape)| Entry::Known(storage.real(), shape));
-            entries.insert(catalog.shared(&key), entry);
+            let dense = described.map(|(storage, shape)| Entry::Known(storage.real(), shape));
+            entries.insert(catalog.shared(&key), dense.unwrap_or_else(|| entry.clone()));
         }
     }
-    problems.finish()?;
-    let entries = entries.into_iter().filter_map(|(key, entry)| Some((key, entry?)));
-    Ok(Cow::Owned(Catalog { entries: Arc::new(entries.collect()), ..catalog.clone() }))
+    Cow::Owned(Catalog { entries: Arc::new(entries.into_iter().collect()), ..catalog.clone() })
 }
 
 /// The format of each quantized weight, by key, except those in absent shards.

@@ -12,10 +12,9 @@ pub const MODULE_LIST_BYTES: u64 = 100_000;
 pub const JSON_DEPTH: usize = 128;
 /// A model's record of what was fused into it, which holds about 100 bytes for each adapter.
 pub const RECORD_BYTES: usize = 1_000_000;
-/// The pickle in a file from `torch.save`, which holds about 200 bytes for each tensor.
 /// Bytes in a tensor that describes a quantized weight, such as bitsandbytes' `quant_state`.
 pub const DESCRIPTION_BYTES: usize = 4096;
-/// The pickle in an `adapter_model.bin`, which holds about 200 bytes for each tensor.
+/// The pickle in a file from `torch.save`, which holds about 200 bytes for each tensor.
 pub const PICKLE_BYTES: u64 = 32_000_000;
 /// Operations in that pickle, about 35 for each tensor. They bound the memory that decoding takes.
 pub const PICKLE_OPERATIONS: usize = 4_000_000;

@@ -48,8 +48,7 @@ pub fn plan(
     let request = options.request;
     let mut dense = Cow::Borrowed(catalog);
     if !members.is_empty() || request.dequantize || request.dtype.is_some() {
-        codec::check_is_supported(catalog)?;
-        dense = codec::dense_view(catalog)?;
+        dense = codec::checked_dense_view(catalog)?;
     }
     request.check(catalog)?;
     if request.max_growth.is_some() && options.stage.is_some() {
@@ -176,6 +175,8 @@ pub fn plan(
     };
     tracing::debug!(steps = steps.len(), changed = report.tensors.len(), %layout, "planned");
     let equal = tying.equal.into_iter().filter(|pair| pair.iter().any(|key| owns(key))).collect();
+    let dropped =
+        catalog.names().filter(|key| request.dequantize && traces::is_trace(catalog, key));
     Ok(Plan {
         options: options.clone(),
         members,
@@ -185,7 +186,7 @@ pub fn plan(
         side: Arc::new(side),
         report,
         equal,
-        left_out: quantized.left_out,
+        left_out: dropped.map(String::from).chain(quantized.left_out).collect(),
     })
 }
 

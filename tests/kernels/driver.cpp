@@ -130,11 +130,57 @@ void run_case() {
   }
 }
 
+// Cells are runs that may cross rows, and whose columns may be in any order.
+void run_cells_case() {
+  const size_t rows = 1 + next() % 9, cols = 1 + next() % 200, width = 1 + next() % 70;
+  const size_t count = rows * cols, cell_count = (count + width - 1) / width;
+  std::vector<uint64_t> row_starts(rows);
+  for (size_t row = 0; row < rows; ++row) {
+    row_starts[row] = row * cols;
+  }
+  std::vector<uint32_t> places(cols);
+  for (uint32_t& place : places) {
+    place = next() % cols;
+  }
+  const auto scales = floats(cell_count, 0.1f), table = floats(16, 1);
+  const std::vector<float> zeros(cell_count, 3);
+  Cells cells{};
+  cells.rows = rows;
+  cells.cols = cols;
+  cells.row_starts = row_starts.data();
+  cells.places = next() % 3 ? nullptr : places.data();
+  cells.width = width;
+  cells.scales = scales.data();
+  cells.levels = static_cast<LevelSet>(next() % 4);
+  cells.zeros = cells.levels == LevelSet::Integers && next() % 2 ? zeros.data() : nullptr;
+  cells.highest = 15;
+  cells.table = table.data();
+
+  std::vector<uint8_t> codes(count);
+  for (uint8_t& code : codes) {
+    code = static_cast<uint8_t>(next() % (cells.levels == LevelSet::E4M3 ? 127 : 16));
+  }
+  std::vector<float> weights(count), lows(cell_count), highs(cell_count);
+  KERNELS.decode_cells(cells, codes.data(), weights.data());
+  auto targets = floats(count, 0.01f);
+  for (size_t at = 0; at < count; ++at) {
+    targets[at] += weights[at];
+  }
+  KERNELS.widen_ranges(cells, targets.data(), lows.data(), highs.data());
+  const Change change{weights.data(), targets.data(), next() % 2 == 0, next(), next()};
+  KERNELS.round_cells(cells, change, codes.data());
+  note(weights.data(), count * sizeof(float));
+  note(lows.data(), cell_count * sizeof(float));
+  note(highs.data(), cell_count * sizeof(float));
+  note(codes.data(), count);
+}
+
 }  // namespace
 
 int main() {
   for (int i = 0; i < 1500; ++i) {
     run_case();
+    run_cells_case();
   }
   std::printf("%016llx\n", static_cast<unsigned long long>(digest));
 }

@@ -43,8 +43,8 @@ impl Ranges {
         };
 
         let (mut grid, mut wishes) = (old.clone(), Vec::new());
-        for cell in 0..scales.len() {
-            let (extent, size, mut zero) = (extent(cell), scales[cell].abs(), zero_of(cell));
+        for (cell, scale) in scales.iter().enumerate() {
+            let (extent, size, mut zero) = (extent(cell), scale.abs(), zero_of(cell));
             let [below, above] = extent;
             let is_coarse =
                 self.may_be_smaller && below + above > 0.0 && fits(extent, size / 2.0, zero);

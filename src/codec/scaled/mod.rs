@@ -122,6 +122,11 @@ impl Scaled {
         self.stack.into_iter().chain(matrix).map(|length| length as usize).collect()
     }
 
+    /// For each value that [`Codec::decode`] gives, the distance to the next level.
+    pub fn gaps(&self, parts: &[&Stored], values: Range<usize>) -> Result<Vec<f64>> {
+        reference::read(self, parts, values, reference::gap)
+    }
+
     /// The rows of all the matrices together, and their length.
     fn matrix(&self) -> [usize; 2] {
         [self.stack.unwrap_or(1) as usize * self.rows as usize, self.cols as usize]
@@ -300,12 +305,8 @@ impl Codec for Scaled {
         reference::read(self, parts, values, reference::value)
     }
 
-    /// A row does not show its cells' scales, so [`Codec::gaps`] gives the allowance.
+    /// A row does not show its cells' scales, so [`Scaled::gaps`] gives the allowance.
     fn allow_for_grid(&self, _row: &[f64], _epsilon: f64, _bounds: &mut [f64], _steps: &mut [f64]) {
-    }
-
-    fn gaps(&self, parts: &[&Stored], values: Range<usize>) -> Result<Option<Vec<f64>>> {
-        reference::read(self, parts, values, reference::gap).map(Some)
     }
 
     fn scaled(&self) -> Option<&Scaled> {

@@ -3,6 +3,7 @@
 use std::error::Error as StdError;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::time::{Duration, SystemTime};
 
 use reqwest::blocking::{Client, RequestBuilder, Response};
@@ -158,13 +159,21 @@ impl Remote {
         Ok(())
     }
 
-    pub fn first_bytes(&self, commit: &str, file: &str, count: u64) -> Result<Vec<u8>, Fault> {
-        let Some(last) = count.checked_sub(1) else { return Ok(Vec::new()) };
+    pub fn bytes(&self, commit: &str, file: &str, range: Range<u64>) -> Result<Vec<u8>, Fault> {
+        let (first, count) = (range.start, range.end - range.start);
+        if count == 0 {
+            return Ok(Vec::new());
+        }
         let request = self.request(&self.client, Method::GET, &self.file_url(commit, file));
-        let bytes =
-            self.body(self.send(request.header(RANGE, format!("bytes=0-{last}")))?, count)?;
+        let response =
+            self.send(request.header(RANGE, format!("bytes={first}-{}", range.end - 1)))?;
+        if first > 0 && response.status() != StatusCode::PARTIAL_CONTENT {
+            return Err(nonsense("the hub will not send a part of it"));
+        }
+        let bytes = self.body(response, count)?;
         if (bytes.len() as u64) < count {
-            return Err(Fault::Damaged(format!("has {} of the first {count} bytes", bytes.len())));
+            let found = bytes.len();
+            return Err(Fault::Damaged(format!("has {found} of the {count} bytes at {first}")));
         }
         Ok(bytes)
     }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fs;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use tempfile::NamedTempFile;
@@ -15,11 +16,15 @@ use super::retry::Retries;
 use super::settings::Settings;
 use super::task::Task;
 use crate::common::error::{Error, ErrorKind, Result};
+use crate::common::threads;
 use crate::common::words::listed;
 use crate::container::remote::is_loaded;
 use crate::hub::event::{Event, Observer};
 use crate::hub::id::HubId;
 use crate::io::gguf;
+
+/// How many requests for ranges may be open at once.
+const REQUESTS: usize = 8;
 
 pub struct Repository<'a> {
     pub id: &'a HubId,
@@ -123,13 +128,20 @@ impl<'a> Snapshot<'a> {
         Ok(self.folder.clone())
     }
 
-    pub fn first_bytes(&self, name: &str, count: u64) -> Result<Vec<u8>> {
-        match self.origin {
-            Origin::Hub(remote) => Retries::new(name, self.repository.observer)
-                .run(|| remote.first_bytes(&self.commit, name, count))
-                .map_err(|fault| fault.of_file(self.id(), name)),
-            Origin::Unavailable(reason) => Err(self.incomplete(&format!("lacks {name}"), reason)),
-        }
+    /// Fetches some ranges of a file, several at a time, and does not cache them.
+    pub fn ranges(&self, name: &str, ranges: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {
+        let remote = match self.origin {
+            Origin::Hub(remote) => remote,
+            Origin::Unavailable(reason) => {
+                return Err(self.incomplete(&format!("lacks {name}"), reason));
+            }
+        };
+        let (Repository { id, observer, .. }, commit) = (self.repository, &self.commit);
+        threads::filter_map(ranges.len().min(REQUESTS), ranges.iter(), |range| {
+            let bytes =
+                Retries::new(name, observer).run(|| remote.bytes(commit, name, range.clone()));
+            bytes.map(Some).map_err(|fault| fault.of_file(id, name))
+        })
     }
 
     fn wanted(&self, names: &[impl AsRef<str>]) -> Result<Vec<Wanted<'_>>> {

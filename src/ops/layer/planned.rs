@@ -107,10 +107,10 @@ fn updates(plan: &Plan, step: &Step, cache: &Cache) -> Result<Updates> {
     }
     match step.shape[..] {
         [rows, _] => {
-            // A quantized weight is always `[out, in]`.
+            // MLX and llama.cpp quantize a Conv1D only once it is `[out, in]`.
             let is_conv1d = plan.report.layout == Layout::Conv1d
                 && conv1d::is_projection(name)
-                && !step.from.is_quantized();
+                && (!step.from.is_quantized() || step.from.scaled().is_some());
             Ok(layer(step, 0..rows, is_conv1d, cache)?.map_or(Updates::None, Updates::Matrix))
         }
         // A convolution may have three axes too, but its update spans the first.

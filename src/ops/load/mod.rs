@@ -38,7 +38,8 @@ pub fn load<D: OutputMemory>(
     plan.check_base(checkpoint.catalog())?;
     let mut steps: Vec<_> = plan.steps.iter().collect();
     steps.sort_by_cached_key(|step| {
-        checkpoint.tensor(&step.name).ok().map(|tensor| (tensor.input.path(), tensor.offset))
+        let codes = checkpoint.tensor(&step.from.parts(&step.name, &step.shape)[0].name).ok();
+        codes.map(|tensor| (tensor.input.path(), tensor.offset))
     });
     let mut computed = compute(plan, &steps, checkpoint, options, destination)?;
     computed.report.warnings.extend(checkpoint.warnings.iter().cloned());

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::adapter::Member;
 use crate::adapter::contents::Contents;
 use crate::catalog::Catalog;
+use crate::codec;
 use crate::common::error::{Problems, Result, ensure, error};
 use crate::container::Checkpoint;
 use crate::family::gguf;
@@ -23,15 +24,17 @@ use crate::update::target::Target;
 
 pub struct Base<'a> {
     checkpoint: &'a Checkpoint,
+    catalog: &'a Catalog,
     index: Index<'a>,
     pub renames: &'a [Rename],
     pub ties: Ties,
 }
 
 impl<'a> Base<'a> {
-    /// Fails unless every part of the adapter fits the model.
+    /// Fails unless every part of the adapter fits the model, whose dense view is `catalog`.
     pub fn new(
         checkpoint: &'a Checkpoint,
+        catalog: &'a Catalog,
         members: &[Member],
         renames: &'a [Rename],
     ) -> Result<Self> {
@@ -53,14 +56,14 @@ impl<'a> Base<'a> {
             problems.keep(planner::plan(&options, alone, Vec::new(), &tensors));
         }
         problems.finish()?;
-        let index = Index::new(checkpoint.catalog());
+        let index = Index::new(catalog);
         let ties = Ties::indexed(&index);
-        let index = index.with_aliases(ties.aliases(checkpoint.catalog()));
-        Ok(Self { checkpoint, index, renames, ties })
+        let index = index.with_aliases(ties.aliases(catalog));
+        Ok(Self { checkpoint, catalog, index, renames, ties })
     }
 
     pub fn catalog(&self) -> &'a Catalog {
-        self.checkpoint.catalog()
+        self.catalog
     }
 
     /// The files that hold its tensors.
@@ -75,8 +78,9 @@ impl<'a> Base<'a> {
     /// Whether a tensor that an adapter saved is only the base's own `key` again.
     pub fn holds(&self, key: &str, saved: &Stored) -> Result<bool> {
         let tied = self.ties.followers().find(|(own, _)| *own == key && !self.catalog().has(key));
-        let own = self.checkpoint.tensor(tied.map_or(key, |(_, leader)| leader))?;
-        matrix::are_equal(own, saved)
+        let key = tied.map_or(key, |(_, leader)| leader);
+        Ok(!codec::is_scaled(self.checkpoint.catalog(), key)
+            && matrix::are_equal(self.checkpoint.tensor(key)?, saved)?)
     }
 }
 

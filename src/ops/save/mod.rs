@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::adapter::info::AdapterInfo;
 use crate::adapter::{self, Member, ReadOptions};
+use crate::codec;
 use crate::common::error::{IoContext, Result, ensure};
 use crate::common::message::Warnings;
 use crate::common::options::model_for_saving;
@@ -122,8 +123,10 @@ pub fn save(
             destination.check_spares(contents.tensors[0].input.path())?;
         }
     }
+    let dense = options.base.as_deref().map(|base| (base, codec::dense_view(base.catalog())));
     let base =
-        options.base.as_ref().map(|base| Base::new(base, members, &options.renames)).transpose()?;
+        dense.as_ref().map(|(base, dense)| Base::new(base, dense, members, &options.renames));
+    let base = base.transpose()?;
     for path in base.iter().flat_map(Base::paths) {
         destination.check_spares(path)?;
     }

@@ -165,8 +165,8 @@ impl Comparison<'_> {
 
     pub fn tally(&self, Context { cache, options }: &Context) -> Result<Tally> {
         let Self { source, fused, cols, .. } = self;
-        let tolerance = if self.is_bystander && source.is_stored_like(fused) && !self.has_gained_one
-        {
+        let is_exact = self.is_bystander && source.is_stored_like(fused) && !self.has_gained_one;
+        let tolerance = if is_exact {
             Tolerance::exact()
         } else {
             let base = self.replaced.as_ref().unwrap_or(source).storage.real();
@@ -202,6 +202,8 @@ impl Comparison<'_> {
                 continue;
             }
             let found = fused.rows(fused_rows.clone(), *cols)?;
+            let gaps = if is_exact { None } else { fused.gaps(fused_rows.clone(), *cols)? };
+            let mut gaps = gaps.iter().flat_map(|gaps| gaps.chunks(*cols));
             let changes = references.iter().map(|(edit, reference, product)| {
                 let rows = edit.own_rows(block.clone());
                 let terms = product.as_ref().map(|product| product.term_sizes(rows.clone()));
@@ -224,6 +226,10 @@ impl Comparison<'_> {
                     new.iter_mut().zip(change).for_each(|(sum, change)| *sum += strength * change);
                 }
                 tolerance.row(old, &new, size, &mut bounds, &mut steps);
+                if let Some(gaps) = gaps.next() {
+                    bounds.iter_mut().zip(gaps).for_each(|(bound, gap)| *bound += gap);
+                    steps.copy_from_slice(gaps);
+                }
                 if self.has_gained_one {
                     // The values are rounded once more, at their new size.
                     let before = bounds.clone();

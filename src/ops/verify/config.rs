@@ -5,6 +5,7 @@ use serde_json::Value;
 use super::outcome::{Finding, FindingKind as Kind};
 use crate::catalog::Catalog;
 use crate::catalog::config::Config;
+use crate::codec::{has_quantized, traces};
 use crate::plan::Plan;
 use crate::plan::tying::{FLAG, TiedEmbeddings, Ties};
 
@@ -20,6 +21,10 @@ pub fn check(plan: &Plan, fused: &Catalog, findings: &mut Vec<Finding>) {
         findings
             .retain(|found| (found.kind(), found.subject()) != (Kind::MissingTensor, &pair.head));
         findings.push(Finding::new(Kind::WrongTying, &pair.head, what));
+    }
+    if traces::is_declared(fused) && has_quantized(&plan.base) && !has_quantized(fused) {
+        let what = "in config.json describes weights that are no longer quantized; remove it";
+        findings.push(Finding::new(Kind::WrongConfig, "quantization_config", what));
     }
     for field in ["vocab_size", "id2label"] {
         let count = |config: &Config| match config.all(field).first()? {

@@ -32,6 +32,14 @@ fn bias_of_quantizing(comparison: &Comparison, tally: &Tally) -> f64 {
     (shrinking + ties) / tally.update
 }
 
+/// Where the bounds come from the fused weight's own scales, far too large a scale would excuse
+/// any value. No grid that suits its values leaves an error of this size.
+fn is_too_coarse(comparison: &Comparison, tally: &Tally) -> bool {
+    let storage = comparison.fused.storage;
+    let format = storage.scaled().and(storage.quantization());
+    format.is_some_and(|it| tally.error > tally.size * 3.6 / f64::from(1 << it.bits()))
+}
+
 fn is_right(comparison: &Comparison, tally: &Tally) -> bool {
     // Floats are rounded to the nearest value and not at random, so chance cannot explain the loss
     // of nearly all of an update.
@@ -42,7 +50,7 @@ fn is_right(comparison: &Comparison, tally: &Tally) -> bool {
             && (share - 1.0).abs()
                 <= DRIFT + DEVIATIONS * tally.noise() + bias_of_quantizing(comparison, tally)
     };
-    tally.wrong == 0 && tally.retained().is_none_or(is_kept)
+    tally.wrong == 0 && !is_too_coarse(comparison, tally) && tally.retained().is_none_or(is_kept)
 }
 
 pub fn judge(comparison: &Comparison, context: &Context) -> Result<Judgement> {
@@ -94,6 +102,11 @@ pub fn judge(comparison: &Comparison, context: &Context) -> Result<Judgement> {
 }
 
 fn diagnose(comparison: &Comparison, tally: &Tally, context: &Context) -> Result<(Kind, String)> {
+    if tally.wrong == 0 && is_too_coarse(comparison, tally) {
+        let share = 100.0 * (tally.error / tally.size).sqrt();
+        let what = format!("has so coarse a grid that its error is {share:.0}% of its size");
+        return Ok((Kind::WrongValues, what));
+    }
     if comparison.is_bystander {
         let values = wrong_values(comparison, tally);
         return Ok((Kind::ChangedBystander, format!("is changed by no adapter, but {values}")));

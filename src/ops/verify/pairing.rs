@@ -8,7 +8,7 @@ use super::portion::Portion;
 use super::restacked::Restacked;
 use super::weight::Weight;
 use crate::catalog::Form;
-use crate::codec::weight_of;
+use crate::codec::{dense_view, traces, weight_of};
 use crate::common::error::Result;
 use crate::common::{limits, names};
 use crate::container::Checkpoint;
@@ -50,17 +50,22 @@ struct Models<'a> {
     fused: &'a Checkpoint,
     /// Whether the fused model is in mlx-lm's form, and the base is not.
     was_converted: bool,
+    /// Whether just one of them stores Conv1D weights as `[in, out]`.
+    differ_in_layout: bool,
 }
 
 impl<'a> Pairing<'a> {
     pub fn of(plan: &'a Plan, base: &'a Checkpoint, fused: &'a Checkpoint) -> Result<Self> {
-        let (catalog, mut pairing) = (fused.catalog(), Self::default());
-        let forms = [base, fused].map(|it| form_of(it.catalog()));
-        let was_converted = forms == [Some(Form::Original), Some(Form::Mlx)];
-        let models = Models { base, fused, was_converted };
+        let views = [base.catalog(), fused.catalog(), &plan.base].map(dense_view);
+        let [of_base, catalog, planned] = views.each_ref().map(|view| &**view);
+        let was_converted =
+            [of_base, catalog].map(form_of) == [Some(Form::Original), Some(Form::Mlx)];
+        let is_conv1d = |catalog| LayoutGuard::of(catalog).layout() == Layout::Conv1d;
+        let differ_in_layout = is_conv1d(of_base) != is_conv1d(catalog);
+        let models = Models { base, fused, was_converted, differ_in_layout };
+        let mut pairing = Self::default();
         // A plan carries an untouched quantized weight as three tensors.
-        let steps =
-            plan.steps.iter().filter(|step| weight_of(&plan.base, &step.name) == *step.name);
+        let steps = plan.steps.iter().filter(|step| weight_of(planned, &step.name) == *step.name);
         let steps: BTreeMap<_, _> = steps.map(|step| (&*step.name, step)).collect();
         let mut unclaimed: BTreeSet<_> = catalog
             .names()
@@ -77,7 +82,7 @@ impl<'a> Pairing<'a> {
         };
 
         // A tied tensor may be stored under its leader's name alone, or under both.
-        let ties = Ties::of(&plan.base);
+        let ties = Ties::of(planned);
         let leaders: BTreeMap<_, _> = ties.followers().filter(|_| !plan.report.is_untied).collect();
         let mut missing = BTreeMap::new();
         for (name, step) in &steps {
@@ -94,7 +99,7 @@ impl<'a> Pairing<'a> {
                 pairing.add(name, step, models, &key, None)?;
             }
         }
-        let mut restacked = Restacked::find(&plan.base, &missing, catalog, &mut unclaimed);
+        let mut restacked = Restacked::find(planned, &missing, catalog, &mut unclaimed);
         // A model that keeps its towers must keep all of them.
         let has_towers = catalog.names().any(roles::is_in_tower);
         for (name, step) in missing {
@@ -103,7 +108,9 @@ impl<'a> Pairing<'a> {
                     && !(has_towers && roles::is_in_tower(name))
             };
             let (portions, is_whole) = restacked.take(step);
-            if portions.is_empty() && step.edits.is_empty() && is_buffer(name, &step.shape) {
+            if traces::is_trace(planned, name) && !traces::is_trace(catalog, name) {
+                // The fused model is dense, or is in another tool's format.
+            } else if portions.is_empty() && step.edits.is_empty() && is_buffer(name, &step.shape) {
                 pairing.buffers.push(name.into());
             } else if was_converted && is_bystander(step) && may_be_left_out() {
                 pairing.left_out.push(name.into());
@@ -117,7 +124,8 @@ impl<'a> Pairing<'a> {
             }
         }
         for key in unclaimed {
-            if is_buffer(key, catalog.shape(key).unwrap_or_default()) {
+            let shape = catalog.shape(key).unwrap_or_default();
+            if is_buffer(key, shape) || traces::is_trace(catalog, key) {
                 pairing.buffers.push(key.into());
             } else {
                 let what = "comes from neither the base nor an adapter";
@@ -132,7 +140,7 @@ impl<'a> Pairing<'a> {
         &mut self,
         name: &str,
         step: &'a Step,
-        Models { base, fused: checkpoint, was_converted }: Models<'a>,
+        Models { base, fused: checkpoint, was_converted, differ_in_layout }: Models<'a>,
         key: &str,
         portion: Option<Portion>,
     ) -> Result<()> {
@@ -150,14 +158,11 @@ impl<'a> Pairing<'a> {
                 return refuse(Kind::NotCompared, format!("cannot be read: {}", error.marked()));
             }
         };
-        let is_conv1d = |checkpoint: &Checkpoint| {
-            LayoutGuard::of(checkpoint.catalog()).layout() == Layout::Conv1d
-        };
         let is_flipped = is_projection(name)
             && portion.is_none()
             && source.shape.len() == 2
             && step.rows() > 0
-            && is_conv1d(base) != is_conv1d(checkpoint);
+            && differ_in_layout;
         // The comparison is done in the fused weight's orientation, since its quantization groups
         // lie along its rows.
         let orient = |weight: Weight<'a>| if is_flipped { weight.transposed() } else { weight };

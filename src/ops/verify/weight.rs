@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use crate::codec::scaled::Scaled;
 use crate::codec::{Storage, describe};
 use crate::common::dtype::DType;
 use crate::common::error::Result;
@@ -77,12 +78,28 @@ impl<'a> Weight<'a> {
 
     /// Decodes some rows of `cols` values each. A row must hold whole quantization groups.
     pub fn rows(&self, rows: Range<usize>, cols: usize) -> Result<Vec<f64>> {
+        self.read(rows, cols, |values| self.storage.decode(&self.parts, values))
+    }
+
+    /// For the same values, the gaps in the stored grid, if the values alone cannot show them.
+    pub fn gaps(&self, rows: Range<usize>, cols: usize) -> Result<Option<Vec<f64>>> {
+        let read =
+            |scaled: &Scaled| self.read(rows, cols, |values| scaled.gaps(&self.parts, values));
+        self.storage.scaled().map(read).transpose()
+    }
+
+    fn read(
+        &self,
+        rows: Range<usize>,
+        cols: usize,
+        flattened: impl Fn(Range<usize>) -> Result<Vec<f64>>,
+    ) -> Result<Vec<f64>> {
         if !self.is_transposed {
-            return self.storage.decode(&self.parts, rows.start * cols..rows.end * cols);
+            return flattened(rows.start * cols..rows.end * cols);
         }
         let (width, mut values) = (self.shape[0], vec![0.0; rows.len() * cols]);
         for band in pieces(0..cols, PIECE / width) {
-            let stored = self.storage.decode(&self.parts, band.start * width..band.end * width)?;
+            let stored = flattened(band.start * width..band.end * width)?;
             for (col, line) in band.zip(stored.chunks(width)) {
                 for (row, value) in line[rows.clone()].iter().enumerate() {
                     values[row * cols + col] = *value;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::layout::{Layout, LayoutGuard};
 use crate::adapter::contents::Contents;
 use crate::catalog::{Catalog, Form};
-use crate::codec::is_quantized;
+use crate::codec::{is_quantized, is_scaled};
 use crate::common::error::{Error, Result, ensure, error};
 use crate::common::{names, options};
 use crate::family::conv1d;
@@ -42,7 +42,8 @@ pub fn form_of(catalog: &Catalog) -> Option<Form> {
         weaker = Some(form);
     }
     // A model can be quantized for MLX and leave its conversion to the loader.
-    if weaker.is_none() && catalog.names().any(|key| is_quantized(catalog, key)) {
+    let is_for_mlx = |key| is_quantized(catalog, key) && !is_scaled(catalog, key);
+    if weaker.is_none() && catalog.names().any(is_for_mlx) {
         return Some(Form::Mlx);
     }
     by_layout().or(catalog.form).or(weaker)

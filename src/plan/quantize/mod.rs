@@ -96,7 +96,7 @@ fn check_base(catalog: &Catalog) -> Result<()> {
         "a GGUF model keeps its own types; drop {option}, and for other types run llama-quantize on the result"
     );
     ensure!(
-        !catalog.names().any(|key| codec::is_quantized(catalog, key))
+        !codec::has_quantized(catalog)
             && ["quantization", "quantization_config"].iter().all(is_unstated),
         InvalidArgument,
         "the base is already quantized, and {option} needs a dense one; drop it to keep the base's format, or use the dense model"

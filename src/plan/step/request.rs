@@ -38,7 +38,7 @@ pub struct Request {
 impl Request {
     /// Refuses options that contradict each other or do not suit the base.
     pub fn check(self, catalog: &Catalog) -> Result<()> {
-        let is_quantized = || catalog.names().any(|key| codec::is_quantized(catalog, key));
+        let is_quantized = || codec::has_quantized(catalog);
         self.check_quantize()?;
         if let Some(dtype) = self.dtype {
             ensure!(

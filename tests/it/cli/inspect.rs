@@ -83,8 +83,8 @@ fn shows_quantization_as_fusing_changes_it() {
 #[test]
 fn names_a_foreign_quantization() {
     let desk = Desk::new();
-    desk.edit("base/config.json", "quantization_config", json!({"quant_method": "gptq"}));
-    let object = desk.run("inspect base --json").ends(0, &["warning: ", "GPTQ"]).json();
+    desk.edit("base/config.json", "quantization_config", json!({"quant_method": "hqq"}));
+    let object = desk.run("inspect base --json").ends(0, &["warning: ", "hqq"]).json();
     assert_eq!(object["quantization"], json!(null));
 }
 

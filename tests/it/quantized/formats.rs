@@ -95,7 +95,7 @@ fn small_float_formats_dequantize() {
 
     for (extra, kind, mention) in [
         (format!("{Q}.biases"), ErrorKind::InvalidCheckpoint, "has biases"),
-        ("experts.down_proj_blocks".into(), ErrorKind::Unsupported, "transformers' mxfp4"),
+        ("experts.down_proj_blocks".into(), ErrorKind::Unsupported, "down_proj_blocks"),
     ] {
         let mut map = model.map();
         map.insert(extra, model.tensors[&format!("{Q}.scales")].clone());
@@ -104,26 +104,22 @@ fn small_float_formats_dequantize() {
 }
 
 #[test]
-fn other_tools_formats_are_refused_by_name() {
+fn other_tools_tensors_are_refused_if_the_config_does_not_declare_them() {
     let adapter = lora(0.01, 1).peft();
     let formats = [
-        ("bitsandbytes", "bitsandbytes", "weight.absmax"),
-        ("GPTQ", "gptq", "g_idx"),
-        ("AWQ", "awq", "qweight"),
-        ("block-FP8", "fp8", "weight_scale_inv"),
+        ("bitsandbytes", "weight.absmax"),
+        ("GPTQ", "g_idx"),
+        ("AWQ", "qweight"),
+        ("block-FP8", "weight_scale_inv"),
     ];
-    for (name, method, leaf) in formats {
-        let (mut by_config, mut by_keys) = (dense(SHAPE), dense(SHAPE));
-        by_config.config["quantization_config"] =
-            json!({"quant_method": method, "bits": 4, "group_size": 128});
-        by_keys.tensors.insert(format!("{OTHER}.{leaf}"), Random(1).array(&[2], 1.0).f32());
-        for model in [by_config, by_keys] {
-            refused(
-                fused(&model.map(), &adapter, Fusion::new()),
-                ErrorKind::Unsupported,
-                &[name, "unquantized"],
-            );
-        }
+    for (name, leaf) in formats {
+        let mut model = dense(SHAPE);
+        model.tensors.insert(format!("{OTHER}.{leaf}"), Random(1).array(&[2], 1.0).f32());
+        refused(
+            fused(&model.map(), &adapter, Fusion::new()),
+            ErrorKind::Unsupported,
+            &[name, "quantization_config"],
+        );
     }
     let mut model = dense([2, 4]);
     model.tensors.insert(

@@ -15,7 +15,7 @@ pub struct Layout {
     /// Of each code.
     pub levels: Vec<f64>,
     /// The code, zero point and scale of the value at `[out, in]`.
-    pub read: Box<dyn Fn(&[Raw], usize, usize) -> (usize, f64, f64)>,
+    pub read: Read,
 }
 
 /// A part's bytes, and its values if they are floats.
@@ -33,6 +33,8 @@ impl Raw {
         (0..bits).map(|k| usize::from(bit(index * bits + k)) << k).sum()
     }
 }
+
+type Read = Box<dyn Fn(&[Raw], usize, usize) -> (usize, f64, f64)>;
 
 fn bytes(dtype: DType, shape: &[usize], byte: impl FnMut(usize) -> u8) -> Tensor {
     let len = shape.iter().product::<usize>() * dtype.bits() / 8;

@@ -1,6 +1,6 @@
 //! Bases that FP8, compressed-tensors, bitsandbytes, GPTQ, AWQ or gpt-oss's MXFP4 quantized.
 
-mod layouts;
+pub mod layouts;
 mod models;
 mod refusals;
 mod values;
@@ -11,12 +11,12 @@ use serde_json::json;
 
 use crate::support::*;
 
-const Q: &str = "model.layers.0.self_attn.q_proj";
+pub const Q: &str = "model.layers.0.self_attn.q_proj";
 const OTHER: &str = "model.layers.1.self_attn.q_proj";
-const SMALL: [usize; 2] = [96, 192];
+pub const SMALL: [usize; 2] = [96, 192];
 
 /// A model in which each of these modules has the layout's tensors.
-fn model_of(layout: &Layout, modules: &[&str]) -> Model {
+pub fn model_of(layout: &Layout, modules: &[&str]) -> Model {
     let config =
         json!({"num_hidden_layers": 2, "dtype": "float16", "quantization_config": layout.settings});
     let mut model = Model::of([("model.norm.weight", vec![5])], DType::F16, config);
@@ -57,7 +57,7 @@ fn decode(layout: &Layout, map: &WeightMap, module: &str, [out, input]: [usize; 
 }
 
 /// Factors for `Q` whose update has about this root mean square. The weights' is about 0.5.
-fn lora(shape: [usize; 2], size: f64) -> Lora {
+pub fn lora(shape: [usize; 2], size: f64) -> Lora {
     Lora { scale: size * 6.0, ..Lora::new([(Q, shape)], 4, 1) }
 }
 

@@ -1,6 +1,6 @@
 //! Whole models: their files, their stages, and what `verify` says of them.
 
-use lorafuse::{Checkpoint, ExportOptions, FindingKind, Report, Stage};
+use lorafuse::{Checkpoint, ExportOptions, FindingKind, Report, SaveOptions, Stage, Tensor};
 
 use super::*;
 use crate::verify::{assert_finds, verify};
@@ -150,4 +150,65 @@ fn the_targets_decide_between_groups_that_both_fit() {
         lorafuse::ErrorKind::Unsupported,
         &["targets do not decide"],
     );
+}
+
+#[test]
+fn verify_is_not_satisfied_by_a_grid_that_would_excuse_any_value() {
+    let layout = layouts::int8_by_channel(SMALL, true);
+    let (model, adapter) = (model_of(&layout, &[Q]), lora(SMALL, 0.1).peft());
+    let (mut coarse, key) = (model.clone(), format!("{Q}.weight"));
+    let codes = Tensor::from_bytes(DType::I8, &SMALL, &vec![0; SMALL[0] * SMALL[1]]).unwrap();
+    coarse.tensors.insert(key.clone(), codes);
+    coarse.tensors.insert(format!("{key}_scale"), Nd::from_fn(SMALL[0], 1, |_, _| 50.0).f32());
+    assert_finds(&verify(&model, &adapter, coarse.save()), &[(FindingKind::WrongValues, &key)]);
+}
+
+#[test]
+fn verify_finds_a_dense_result_whose_config_still_says_quantized() {
+    let (model, adapter) = (model_of(&layouts::awq(SMALL), &[Q]), lora(SMALL, 0.1).peft());
+    let dense = fused(&model, &adapter, Fusion::new().dequantize(true)).unwrap();
+    let mut stale = model.clone();
+    stale.tensors = dense.iter().map(|(name, tensor)| (name.into(), tensor.clone())).collect();
+    let expected = [(FindingKind::WrongConfig, "quantization_config")];
+    assert_finds(&verify(&model, &adapter, stale.save()), &expected);
+}
+
+#[test]
+fn dequantizing_a_map_removes_the_scales_of_activations() {
+    let mut model = model_of(&layouts::awq(SMALL), &[Q]);
+    model.tensors.insert(format!("{Q}.input_scale"), Random(1).array(&[1], 1.0).f32());
+    let mut map = model.map();
+    let fusion = Fusion::new().dequantize(true).dtype(DType::F32);
+    fusion.plan(&map.catalog()).unwrap().fuse_into(&mut map).unwrap();
+    let names: Vec<_> = map.iter().map(|(name, _)| name).collect();
+    assert_eq!(names, [&format!("{Q}.weight"), "model.norm.weight"]);
+    let kind = lorafuse::ErrorKind::InvalidArgument;
+    refused(Fusion::new().dtype(DType::F32).plan(&model.map().catalog()), kind, &["dequantize"]);
+}
+
+#[test]
+fn shapes_decide_which_of_gptq_s_dynamic_settings_a_module_has() {
+    let (layout, lora) = (layouts::gptq(SMALL, 8, json!({})), lora(SMALL, 0.1));
+    let mut model = model_of(&layout, &[Q]);
+    let own = json!({"bits": 8, "group_size": layout.settings["group_size"]});
+    let dynamic = json!({"-:.*mlp.*": {}, "+:.*k_proj": {"bits": 2}, ".*q_proj": own});
+    let changes = json!({"bits": 4, "group_size": 128, "dynamic": dynamic});
+    model.config["quantization_config"] = merged(layout.settings.clone(), changes);
+    let result = fused(&model, &lora.peft(), Fusion::new()).unwrap();
+    let want = decode(&layout, &model.map(), Q, SMALL).0.plus(1.0, &lora.update(Q));
+    assert_within_a_gap(&layout, &decode(&layout, &result, Q, SMALL), &want);
+}
+
+#[test]
+fn an_adapter_is_converted_against_a_base_that_has_no_tensor_named_weight() {
+    let (mut model, lora) = (model_of(&layouts::awq(SMALL), &[Q]), lora(SMALL, 0.1));
+    model.config["model_type"] = "llama".into();
+    let (base, from_mlx, out) = (model.save(), lora.mlx(), Folder::new());
+    let options = SaveOptions::new().base(&Checkpoint::open(&base).unwrap());
+    let adapter = Adapter::open(&from_mlx).unwrap();
+    adapter.save(out.join("peft"), lorafuse::Dialect::Peft, &options).unwrap();
+    let fusion = Fusion::new().dequantize(true);
+    let result = fuse_with(&base, fusion.adapter(&Adapter::open(out.join("peft")).unwrap(), 1.0));
+    let want = decode(&layouts::awq(SMALL), &model.map(), Q, SMALL).0.plus(1.0, &lora.update(Q));
+    assert_rounded(result.unwrap().get(&format!("{Q}.weight")).unwrap(), &want);
 }

@@ -66,6 +66,9 @@ fn settings_that_cannot_be_proved_or_do_not_fit_are_named() {
             InvalidCheckpoint,
             "should be F32 [1, 2]",
         ),
+        (gptq(json!({})), json!({"dynamic": {".*": {"desc_act": true}}}), Unsupported, "dynamic"),
+        (gptq(json!({})), json!({"dynamic": {".*": {"bits": 5}}}), Unsupported, "5 bits"),
+        (fp8(), json!({"weight_scale_semantics": "inverse"}), Unsupported, "inverse"),
         (fp8(), json!({"fmt": "e5m2"}), Unsupported, "e5m2"),
         (nf4(), json!({"quant_method": null}), Unsupported, "bitsandbytes"),
     ] {
@@ -90,6 +93,7 @@ fn damaged_and_unknown_tensors_are_named() {
         (nf4(), state, text("{\"shape\": [96"), InvalidCheckpoint, "is damaged"),
         (nf4(), state, text(r#"{"shape": [2, 48, 192]}"#), Unsupported, "only a matrix"),
         (nf4(), state, text(r#"{"shape": [9999999, 2]}"#), ErrorKind::Limit, "each axis"),
+        (nf4(), state, text(&" ".repeat(4097)), ErrorKind::Limit, "4096 bytes"),
         (nf4(), state, text(no_offset), InvalidCheckpoint, "nested_offset"),
         (nf4(), ".weight.quant_map", filled(DType::F32, &[16], 0), InvalidCheckpoint, "quant_map"),
         (
@@ -163,6 +167,11 @@ fn names_and_shapes_alone_do_not_describe_bitsandbytes() {
     let mut catalog = Catalog::new(&described.collect::<Vec<_>>()).unwrap();
     catalog.set_config(model.config.to_string());
     let adapter = lora(SMALL, 0.1).peft();
-    let plan = Fusion::new().adapter(&Adapter::open(&adapter).unwrap(), 1.0).plan(&catalog);
-    refused(plan, Unsupported, &["quant_state", "the model's files"]);
+    let fusion = Fusion::new().adapter(&Adapter::open(&adapter).unwrap(), 1.0);
+    refused(fusion.plan(&catalog), Unsupported, &["quant_state", "read_descriptions"]);
+
+    catalog.read_descriptions(|name| Some(model.tensors[name].bytes().into()));
+    let mut map = model.map();
+    fusion.plan(&catalog).unwrap().fuse_into(&mut map).unwrap();
+    assert_same(&map, &fused(&model, &adapter, Fusion::new()).unwrap());
 }

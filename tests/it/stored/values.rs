@@ -176,5 +176,11 @@ fn a_conv1d_is_stored_as_a_linear_layer_and_comes_out_as_it_was() {
         assert_within_a_gap(&layout, &decode(&layout, &result, module, shape), &want);
         let result = fused(&model, &lora.peft(), Fusion::new().dequantize(true)).unwrap();
         assert_rounded(result.get(&format!("{module}.weight")).unwrap(), &want.t());
+
+        let adapter = lora.peft();
+        let fusion = Fusion::new().adapter(&Adapter::open(&adapter).unwrap(), 1.0);
+        let layers = fusion.plan(&model.map().catalog()).unwrap().layers().unwrap();
+        let layer = layers.get(&format!("{module}.weight")).unwrap().unwrap();
+        assert_eq!([layer.outputs(), layer.inputs()], shape);
     }
 }

@@ -148,7 +148,7 @@ pub fn read_model(folder: impl AsRef<Path>) -> WeightMap {
         .filter(|(name, _)| name.ends_with(".safetensors") && !name.contains('/'))
     {
         for (name, view) in safetensors::SafeTensors::deserialize(bytes).unwrap().iter() {
-            let dtypes = [F32, F16, BF16, F64, U8, U32, I8, I32, I64, Bool, F8E4M3];
+            let dtypes = [F32, F16, BF16, F64, U8, U32, I8, I32, I64, Bool, F8E4M3, F8E8M0];
             let dtype = dtypes
                 .into_iter()
                 .find(|dtype| dtype.to_string() == view.dtype().to_string())

@@ -6,8 +6,10 @@ use serde_json::Value;
 use super::{
     Cells, Labels, Levels, Module, Packing, Piece, Role, Scaled, Scales, Tool, UNQUANTIZED,
 };
+use crate::catalog::is_description;
 use crate::common::dtype::DType;
 use crate::common::error::{Result, bail, ensure, error};
+use crate::common::limits;
 use crate::io::json;
 
 const STATES: [&str; 2] =
@@ -50,12 +52,17 @@ fn eight_bits(module: &Module) -> Result<Scaled> {
 fn four_bits(module: &Module) -> Result<Scaled> {
     let (levels, ending) =
         if module.has(STATES[1]) { (Levels::Fp4, STATES[1]) } else { (Levels::Nf4, STATES[0]) };
-    module.tensor(ending)?;
-    let name = module.name(ending);
+    let (name, (dtype, shape)) = (module.name(ending), module.tensor(ending)?);
+    ensure!(
+        is_description(&name, dtype, shape),
+        Limit,
+        "{name} is past the limit of {} bytes; fetch the model again",
+        limits::DESCRIPTION_BYTES
+    );
     let Some(text) = module.catalog.entries.content(&name) else {
         bail!(
             Unsupported,
-            "only the values of {name} give its shape, and they are not at hand; use the model's files"
+            "only the values of {name} give its shape, and they are not at hand; use the model's files, or call Catalog::read_descriptions"
         )
     };
     let damaged = || error!(InvalidCheckpoint, "{name} is damaged; fetch the model again");

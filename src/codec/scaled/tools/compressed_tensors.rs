@@ -6,7 +6,6 @@ use serde_json::Value;
 use super::{
     Cells, Labels, Levels, Module, Packing, Piece, Role, Scaled, Tool, UNQUANTIZED, Zeros,
 };
-use crate::codec::Codec;
 use crate::codec::scaled::cells::Order;
 use crate::common::dtype::DType;
 use crate::common::error::{Result, bail, ensure, error};
@@ -76,10 +75,7 @@ fn describe(module: &Module) -> Result<Scaled> {
     };
     let mut readings: Vec<_> =
         schemes().map(|group| (group, read(module, &group["weights"]))).collect();
-    let fits = |weight: &Scaled| {
-        let parts = weight.parts(&module.name(".weight"), &[]);
-        parts.iter().all(|it| module.catalog.describe(&it.name).ok() == Some((it.dtype, &it.shape)))
-    };
+    let fits = |weight: &Scaled| module.fits(weight);
     if readings.iter().any(|(_, weight)| weight.as_ref().is_ok_and(fits)) {
         readings.retain(|(_, weight)| weight.as_ref().is_ok_and(fits));
         if readings.iter().any(|(_, weight)| *weight != readings[0].1) {

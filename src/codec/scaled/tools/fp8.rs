@@ -29,6 +29,8 @@ pub fn blocks(real: DType, shape: [usize; 2]) -> Storage {
 
 fn check(settings: &Value) -> Result<()> {
     super::allow(settings, "fmt", &["e4m3"])?;
+    // GPTQModel writes the same tensors with scales that divide, and only this field shows it.
+    super::allow(settings, "weight_scale_semantics", &[])?;
     super::allow(settings, "scale_fmt", &["float", "ue8m0"])
 }
 

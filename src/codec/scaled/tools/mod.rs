@@ -114,6 +114,12 @@ impl<'a> Module<'a> {
         self.catalog.describe(&name)
     }
 
+    /// Whether the module has all the tensors that such a weight has.
+    fn fits(&self, weight: &Scaled) -> bool {
+        let parts = weight.parts(&self.name(self.tool.weight), &[]);
+        parts.iter().all(|it| self.catalog.describe(&it.name).ok() == Some((it.dtype, &it.shape)))
+    }
+
     fn matrix(&self, ending: &str) -> Result<(DType, [usize; 2])> {
         let (dtype, shape) = self.tensor(ending)?;
         let matrix = shape.try_into().map_err(|_| {

@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::mock::TAGGED;
 use super::*;
+use crate::stored;
 use crate::support::*;
 
 #[test]
@@ -59,6 +60,23 @@ fn check_and_inspect_fetch_headers_and_no_values() {
     assert_eq!(hub.take_downloads(), ["org/base/config.json"]);
     desk.run("inspect org/base").ends(1, &["HF_HUB_OFFLINE"]);
     run(&desk, &hub, "inspect org/adapter").says(&["org/adapter: PEFT LoRA adapter"]);
+}
+
+#[test]
+fn headers_come_with_the_tensors_that_give_bitsandbytes_shapes() {
+    let layout = stored::layouts::bitsandbytes([256, 1024], "nf4", true, DType::U8);
+    let modules = [stored::Q, "model.layers.1.self_attn.q_proj"];
+    let adapter = stored::lora([256, 1024], 0.1).peft();
+    let repos =
+        [("org/base", stored::model_of(&layout, &modules).save()), ("org/adapter", adapter)];
+    let (desk, hub) = (Desk::new(), MockHub::start(repos.map(|(id, it)| (id, Repo::of(&it)))));
+    let line = "check --model org/base --adapter org/adapter --json";
+    let report = run(&desk, &hub, line).ends(0, &[]).json();
+    assert_eq!(report["tensors"][0]["shape"], json!([256, 1024]));
+    assert!(!hub.take_downloads().contains(&"org/base/model.safetensors".into()));
+
+    hub.spoil("base/resolve", vec![super::mock::Mishap::Whole; 100]);
+    run(&desk, &hub, line).ends(1, &["will not send a part"]);
 }
 
 #[test]
