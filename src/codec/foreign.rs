@@ -1,8 +1,10 @@
 //! Refuses by name the quantized formats that have no codec. Their tensors would otherwise pass for
 //! dense ones.
 
-use super::scaled::tools::{self, UNQUANTIZED};
+use super::Quantizer;
+use super::scaled::tools::{self, Tools, UNQUANTIZED};
 use crate::catalog::Catalog;
+use crate::common::dtype::DType;
 use crate::common::error::{Result, bail};
 
 /// Endings that give a tool away when the config does not. GPTQ has `.qweight` tensors too.
@@ -18,6 +20,15 @@ pub fn check_is_supported(catalog: &Catalog) -> Result<()> {
     let tool = tools::of(catalog);
     if let Some((tool, settings)) = tool {
         (tool.check)(settings)?;
+        let is_codes =
+            |key: &&str| key.ends_with(".weight") && catalog.dtype(key) == Some(DType::U8);
+        if let Some(key) = catalog.names().filter(is_codes).find(|it| !Tools.claims(catalog, it)) {
+            bail!(
+                Unsupported,
+                "{key} holds codes, but not the scales that transformers expects of {}, so it cannot be decoded; {UNQUANTIZED}",
+                tool.name
+            );
+        }
     } else if let Some((method, _)) = tools::method(catalog) {
         bail!(
             Unsupported,

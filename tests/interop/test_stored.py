@@ -102,7 +102,6 @@ VARIANTS: dict[str, tuple[str, Package]] = {
     "ct-fp8-block": ("wide", Compressed(FLOAT, BLOCKS)),
     "ct-int8": ("qwen2", Compressed(INT, integers(8), inputs=BY_TOKEN)),
     "ct-int8-asymmetric": ("llama", Compressed(INT, integers(8, symmetric=False))),
-    "ct-int4-in-bytes": ("llama", Compressed("naive-quantized", integers(4, 128))),
     "ct-int4": ("llama", Compressed(PACKED, integers(4, 128))),
     "ct-int4-asymmetric": ("wide", Compressed(PACKED, integers(4, 32, symmetric=False))),
     "ct-int4-channel": ("odd", Compressed(PACKED, integers(4, symmetric=False))),
@@ -130,7 +129,7 @@ VARIANTS: dict[str, tuple[str, Package]] = {
     "gptq-3": ("llama", gptq(3, 64, desc_act=True, sym=False)),
     "gptq-8": ("llama", gptq(8, 128, sym=False)),
     "gptq-mixed": ("llama", gptq(4, 128, dynamic={".*up_proj": {"bits": 8, "group_size": 32}})),
-    "gptq-zero-at-0": ("one-sided", gptq(4, 64, sym=False)),
+    "gptq-zero-at-0-v2": ("one-sided", gptq(4, 64, sym=False, format="gptq_v2")),
     "gptq-head": ("llama", gptq(4, 128, lm_head=True)),
     "gptq-gpt2": ("gpt2", gptq(4, 64)),
     "gptq-moe": ("moe", gptq(4, 64)),
@@ -138,6 +137,11 @@ VARIANTS: dict[str, tuple[str, Package]] = {
     "awq-32": ("qwen2", awq(32)),
     "awq-symmetric": ("llama", awq(128, sym=True)),
     "mxfp4": ("gpt-oss", Mxfp4()),
+}
+# Each of these is refused with the words at its end.
+REFUSED: dict[str, tuple[str, Package, str]] = {
+    "ct-int4-in-bytes": ("llama", Compressed("naive-quantized", integers(4, 128)), "not packed"),
+    "gptq-zero-at-0": ("one-sided", gptq(4, 64, sym=False), "two ways"),
 }
 # transformers cannot load short edge blocks, and compressed-tensors no longer loads `g_idx`.
 NOT_LOADABLE = ("fp8-short-blocks", "ct-g-idx")
@@ -293,6 +297,8 @@ def assert_holds_update(base: Base, adapted: Adapted, fused: Path, report: dict[
         assert (error.abs() / new.steps).max() <= 1.01, key
         # Rounding at random errs by half a step on average at most, unless the grid grew coarser.
         growth = max(1, target.abs().max() / old.values.abs().max())
+        # A symmetric grid of 2 bits has one level above zero, where its tool counted on 1.5.
+        growth *= 1.5 if read_config(fused)["quantization_config"].get("bits") == 2 else 1
         assert error.norm() <= 0.55 * growth * old.steps.norm(), key
         shares.append(float(((new.values - old.values) * update).sum() / update.square().sum()))
         assert shares[-1] == pytest.approx(1, abs=0.1), key
@@ -323,7 +329,8 @@ def assert_dense_result(base: Base, adapted: Adapted, fused: Path, dtype: torch.
         assert values.dtype == dtype, key
         step = torch.finfo(dtype).eps
         torch.testing.assert_close(values.float(), adapted.weights[key], rtol=step, atol=1e-6)
-    assert (logits(load(fused), TOKENS) - adapted.logits).norm() < 0.05 * adapted.effect
+    # Rounding to bfloat16 alone costs GPT-2 about 6% of this small effect.
+    assert (logits(load(fused), TOKENS) - adapted.logits).norm() < 0.1 * adapted.effect
 
 
 Bases = Callable[[str], Base]
@@ -442,6 +449,19 @@ def test_gptqmodels_own_layouts_under_the_usual_methods_are_refused(
     GptqModel(settings).quantize(tmp_path / "dense", tmp_path / "base")
     adapter = adapt(bases("fp8-block"), tmp_path).folder
     assert_refused(binary, tmp_path / "base", adapter, tmp_path / "fused", cause)
+
+
+@pytest.mark.parametrize("variant", REFUSED)
+def test_codes_that_cannot_be_proved_are_refused(
+    binary: Path, bases: Bases, tmp_path: Path, variant: str
+) -> None:
+    model, package, cause = REFUSED[variant]
+    save_dense(model, tmp_path / "dense")
+    package.quantize(tmp_path / "dense", tmp_path / "base")
+    inputs = ["--model", tmp_path / "base", "--adapter", adapt(bases("fp8-block"), tmp_path).folder]
+    report = lorafuse(binary, "fuse", *inputs, "--output", tmp_path / "fused", status=1)
+    assert cause in report["problems"][0]["message"]
+    assert not (tmp_path / "fused").exists()
 
 
 HADAMARD = {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "weight_input"}]}

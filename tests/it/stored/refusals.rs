@@ -132,6 +132,14 @@ fn damaged_and_unknown_tensors_are_named() {
 }
 
 #[test]
+fn codes_whose_scales_have_other_names_are_not_taken_for_another_model() {
+    let mut model = model_of(&nf4(), &[Q]);
+    let renamed = |(name, tensor): (String, _)| (name.replace(".weight.", ".weight_"), tensor);
+    model.tensors = model.tensors.into_iter().map(renamed).collect();
+    assert_refused(&model, Fusion::new(), Unsupported, &[Q, "bitsandbytes"]);
+}
+
+#[test]
 fn what_a_format_cannot_hold_is_refused_with_a_remedy_that_works() {
     let mut model = model_of(&layouts::awq(SMALL), &[Q]);
     assert_refused(&model, Fusion::new().bits(8), Unsupported, &["8 bits", "dequantize"]);
