@@ -36,6 +36,7 @@ class PlanOptions(AdapterOptions, total=False):
 
 
 class VerifyOptions(PlanOptions, total=False):
+    dequantize: bool
     threads: int | None
 
 

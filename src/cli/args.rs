@@ -266,6 +266,9 @@ pub struct VerifyArgs {
     /// The checkpoint to check: a folder or a hub id
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     pub fused: OsString,
+    /// Expect a dense result of a quantized base; needed only if the fusion needed it
+    #[arg(long)]
+    pub dequantize: bool,
     #[command(flatten)]
     pub part: PartArgs,
     /// How many threads to use [default: one for each core]

@@ -14,7 +14,7 @@ pub fn run(args: &VerifyArgs, frontend: &dyn Frontend) -> Outcome {
     let source = Source::parse(&args.fused)?;
     let mut opening = Opening::of(frontend, &args.inputs, need)?;
     let fused = opening.open_model(Ok(source), need);
-    let mut fusion = args.inputs.fusion();
+    let mut fusion = args.inputs.fusion().dequantize(args.dequantize);
     if let Some(threads) = args.threads {
         fusion = fusion.threads(threads.into());
     }

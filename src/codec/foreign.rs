@@ -7,12 +7,14 @@ use crate::catalog::Catalog;
 use crate::common::dtype::DType;
 use crate::common::error::{Result, bail};
 
-/// Endings that give a tool away when the config does not. GPTQ has `.qweight` tensors too.
-const GIVEAWAYS: [(&str, &[&str]); 4] = [
-    ("bitsandbytes", &[".weight.absmax", ".SCB"]),
-    ("GPTQ", &[".g_idx"]),
-    ("AWQ", &[".qweight"]),
-    ("block-FP8", &[".weight_scale_inv"]),
+/// Each tool, its `quant_method`, and endings that give it away when the config does not. GPTQ has
+/// `.qweight` tensors too.
+const GIVEAWAYS: [(&str, &str, &[&str]); 5] = [
+    ("bitsandbytes", "bitsandbytes", &[".weight.absmax", ".SCB"]),
+    ("GPTQ", "gptq", &[".g_idx"]),
+    ("AWQ", "awq", &[".qweight"]),
+    ("block-FP8", "fp8", &[".weight_scale_inv"]),
+    ("compressed-tensors", "compressed-tensors", &[".weight_packed"]),
 ];
 
 /// Refuses a base that was quantized in a way that cannot be read.
@@ -36,14 +38,14 @@ pub fn check_is_supported(catalog: &Catalog) -> Result<()> {
         );
     }
     let is_explained = |ending: &str| tool.is_some_and(|(it, _)| it.endings.contains(&ending));
-    for (name, endings) in GIVEAWAYS {
+    for (name, method, endings) in GIVEAWAYS {
         let endings: Vec<_> = endings.iter().filter(|ending| !is_explained(ending)).collect();
         if let Some(key) = catalog.names().find(|key| endings.iter().any(|it| key.ends_with(**it)))
         {
             catalog.config.fields()?;
             bail!(
                 Unsupported,
-                "{key} shows that the base is quantized with {name}, but config.json has no quantization_config with that quant_method; use the config that came with the weights, or copy the fields of quantize_config.json into such an entry"
+                "{key} shows that the base is quantized with {name}, but config.json has no quantization_config that says so; use the config that came with the weights, or add one with \"quant_method\": \"{method}\" and the tool's settings, such as bits and group_size"
             );
         }
     }

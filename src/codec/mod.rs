@@ -11,6 +11,7 @@ pub mod ggml;
 mod mlx;
 mod quantization;
 pub mod scaled;
+pub mod skipped;
 pub mod traces;
 mod weights;
 

@@ -6,6 +6,7 @@ use crate::catalog::Catalog;
 use crate::common::dtype::DType;
 use crate::common::error::{ErrorKind, Result, bail};
 use crate::common::names;
+use crate::family::biases;
 use crate::io::json;
 
 /// Tensors that say how activations and the KV cache are quantized, and how codes were laid out.
@@ -38,10 +39,17 @@ pub fn is_declared(catalog: &Catalog) -> bool {
 
 /// Whether a tensor means nothing once the model is dense.
 pub fn is_trace(catalog: &Catalog, key: &str) -> bool {
-    LEAVES.contains(&names::leaf(key)) && is_declared(catalog)
+    (LEAVES.contains(&names::leaf(key)) && is_declared(catalog)) || is_unused_bias(catalog, key)
 }
 
-/// Refuses to dequantize a base with quantized tensors that can be copied but not decoded.
+/// Whether a tensor is a bias that GPTQ's tools gave to a layer that has none.
+pub fn is_unused_bias(catalog: &Catalog, key: &str) -> bool {
+    key.ends_with(".bias")
+        && tools::of(catalog).is_some_and(|(tool, _)| tool.name == "gptq")
+        && biases::is_unused(catalog, key)
+}
+
+/// Refuses to dequantize or quantize a base with quantized tensors that can be copied but not decoded.
 pub fn check_can_dequantize(catalog: &Catalog) -> Result<()> {
     let has_tool = is_declared(catalog);
     let is_packed = |key: &&str| {
@@ -49,7 +57,7 @@ pub fn check_can_dequantize(catalog: &Catalog) -> Result<()> {
             catalog.dtype(key).is_some_and(|it| matches!(it, DType::F8E4M3 | DType::F8E5M2));
         // AWQ gives some activation functions scales, which a dense model has no place for.
         let is_scale = || key.ends_with(".scales") || key.ends_with("_scale_inv");
-        key.ends_with("_blocks") || (has_tool && (is_float8 || is_scale()))
+        key.ends_with("_blocks") || is_float8 || (has_tool && is_scale())
     };
     let is_left =
         |key: &&str| !is_quantized(catalog, &weight_of(catalog, key)) && !is_trace(catalog, key);

@@ -3,6 +3,7 @@
 //! Code outside this folder asks these modules, and never names a family itself.
 
 pub mod architecture;
+pub mod biases;
 pub mod conv1d;
 pub mod conversion;
 pub mod experts;

@@ -304,8 +304,17 @@ fn make_config(
     }
     tying.record(&mut fields, &mut changes);
     request.record(steps, &mut fields, &mut changes);
+    changes.extend(codec::skipped::add(catalog, &new_layers(steps, catalog), &mut fields));
     let is_as_in_base = catalog.config.fields()? == Some(&fields);
     Ok((if is_as_in_base { catalog.config.clone() } else { Config::of(fields) }, changes))
+}
+
+/// The modules of the dense matrices that the base does not have.
+pub fn new_layers<'a>(steps: &'a [Step], base: &Catalog) -> Vec<&'a str> {
+    let is_new = |step: &&Step| {
+        step.shape.len() == 2 && !step.to.is_quantized() && !has_weight(base, &step.name)
+    };
+    steps.iter().filter(is_new).filter_map(|step| step.name.strip_suffix(".weight")).collect()
 }
 
 /// The float type of most of the base's tensors.

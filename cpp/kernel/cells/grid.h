@@ -12,14 +12,15 @@ namespace {
 constexpr size_t kChunk = 1024;
 
 inline Words load_codes(const uint8_t* from, size_t count) {
-  typedef uint8_t Bytes __attribute__((vector_size(kLanes < 8 ? kLanes : 16)));
-  const Bytes bytes = load<Bytes, 1>(from, count);
 #if defined(__AVX512F__)
-  return Words(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(bytes)));
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  return Words(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(load<Bytes, 1>(from, count))));
 #elif defined(__AVX2__)
-  return Words(_mm256_cvtepu8_epi32(__m128i(bytes)));
+  // Filling half of a vector through memory would stall the load that follows.
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t, 1>(from, count))));
 #else
-  return __builtin_convertvector(bytes, Words);
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes, 1>(from, count), Words);
 #endif
 }
 

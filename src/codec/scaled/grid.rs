@@ -189,7 +189,7 @@ fn read_zeros(weight: &Scaled, read: Read, rows: Range<usize>) -> Result<Vec<f32
     ensure!(
         !is_symmetric || zeros.iter().fold(true, |all, zero| all & (*zero == middle)),
         InvalidCheckpoint,
-        "config.json calls it symmetric, but not all of its zero points are {middle}, so sym or checkpoint_format is wrong there; use the config that came with the weights"
+        "it counts as symmetric, but not all of its zero points are {middle}; in config.json, set sym to false or correct checkpoint_format"
     );
     ensure!(
         zeros.iter().fold(true, |all, zero| all & (*zero <= highest)),

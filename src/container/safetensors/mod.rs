@@ -54,7 +54,17 @@ impl Opened for Shards {
 
     fn lay_out(&self, checkpoint: &Checkpoint, fused: Fused) -> Result<Output> {
         let kind = Kind::folder("a checkpoint folder", indexed_files, is_part);
-        Ok(shards::lay_out(checkpoint, kind, &self.headers, self.index.as_ref(), fused))
+        let is_dense = fused.weights.iter().all(|weight| !weight.storage.is_quantized());
+        let mut output =
+            shards::lay_out(checkpoint, kind, &self.headers, self.index.as_ref(), fused);
+        // Only AutoGPTQ finds its `gptq_model-4bit-128g.safetensors`, and it loads no dense model.
+        if let ([shard], None, 1) = (&mut output.shards[..], &self.index, self.headers.len())
+            && is_dense
+            && checkpoint.catalog().names().any(|name| name.ends_with(".qweight"))
+        {
+            shard.name = SINGLE_FILE.into();
+        }
+        Ok(output)
     }
 }
 

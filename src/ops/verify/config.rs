@@ -5,9 +5,9 @@ use serde_json::Value;
 use super::outcome::{Finding, FindingKind as Kind};
 use crate::catalog::Catalog;
 use crate::catalog::config::Config;
-use crate::codec::{has_quantized, traces};
-use crate::plan::Plan;
+use crate::codec::{has_quantized, is_quantized, skipped, traces};
 use crate::plan::tying::{FLAG, TiedEmbeddings, Ties};
+use crate::plan::{Plan, planner};
 
 fn flags(config: &Config) -> Vec<bool> {
     config.all(FLAG).into_iter().filter_map(Value::as_bool).collect()
@@ -24,6 +24,15 @@ pub fn check(plan: &Plan, fused: &Catalog, findings: &mut Vec<Finding>) {
     }
     if traces::is_declared(fused) && has_quantized(&plan.base) && !has_quantized(fused) {
         let what = "in config.json describes weights that are no longer quantized; remove it";
+        findings.push(Finding::new(Kind::WrongConfig, "quantization_config", what));
+    }
+    let mut layers = planner::new_layers(&plan.steps, &plan.base);
+    layers.retain(|module| !is_quantized(fused, &format!("{module}.weight")));
+    if let Ok(Some(fields)) = fused.config.fields()
+        && let Some(change) = skipped::add(fused, &layers, &mut fields.clone()).first()
+    {
+        let what =
+            format!("in config.json takes a dense layer for a quantized one, unless {change}");
         findings.push(Finding::new(Kind::WrongConfig, "quantization_config", what));
     }
     for field in ["vocab_size", "id2label"] {

@@ -7,7 +7,7 @@ use super::request::Request;
 use super::{Edit, Source, Step};
 use crate::adapter::Member;
 use crate::catalog::Catalog;
-use crate::codec::{Storage, describe, has_weight};
+use crate::codec::{Storage, describe, has_weight, traces};
 use crate::common::dtype::DType;
 use crate::common::error::{Result, bail, ensure};
 use crate::common::{limits, names, options};
@@ -63,6 +63,11 @@ struct Replacement<'a> {
 impl Guard<'_> {
     /// The step that makes `key` from the base's `origin`, if the base has that, and these effects.
     pub fn step(&mut self, key: &str, origin: &str, placed: &[Placed]) -> Result<Step> {
+        ensure!(
+            placed.is_empty() || !traces::is_unused_bias(self.catalog, key),
+            Unsupported,
+            "the adapter changes {key}, which GPTQ's tools store although the model has no such bias, so loaders ignore it; run the adapter unmerged"
+        );
         let replacement = self.replacement(key, placed)?;
         let is_in_base = has_weight(self.catalog, origin);
         let (stored_as, shape) = match replacement {

@@ -88,7 +88,7 @@ impl Request {
                 options::max_growth()
             );
         }
-        if self.dequantize {
+        if self.dequantize || self.quantize.is_some() {
             codec::check_can_dequantize(catalog)?;
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 pub mod layouts;
 mod models;
+mod published;
 mod refusals;
 mod values;
 

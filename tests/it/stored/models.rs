@@ -5,7 +5,7 @@ use lorafuse::{Checkpoint, ExportOptions, FindingKind, Report, SaveOptions, Stag
 use super::*;
 use crate::verify::{assert_finds, verify};
 
-fn export(base: &Folder, adapter: &Folder, fusion: Fusion, out: &Folder) -> Report {
+pub fn export(base: &Folder, adapter: &Folder, fusion: Fusion, out: &Folder) -> Report {
     let (base, adapter) = (Checkpoint::open(base).unwrap(), Adapter::open(adapter).unwrap());
     let plan = fusion.adapter(&adapter, 1.0).plan(base.catalog()).unwrap();
     plan.export(&base, out.join("out"), &ExportOptions::new()).unwrap()

@@ -31,7 +31,12 @@ fn settings_that_cannot_be_proved_or_do_not_fit_are_named() {
             Unsupported,
             "rotated",
         ),
-        (packed(), json!({"sparsity_config": {"format": "dense"}}), Unsupported, "sparse"),
+        (
+            packed(),
+            json!({"sparsity_config": {"format": "dense", "sparsity_structure": "2:4"}}),
+            Unsupported,
+            "sparse",
+        ),
         (packed(), json!({"format": "nvfp4-pack-quantized"}), Unsupported, "nvfp4-pack-quantized"),
         (packed(), json!({"config_groups": {}}), InvalidCheckpoint, "config_groups"),
         (packed(), json!({"quant_method": "hqq"}), Unsupported, "hqq"),
@@ -70,7 +75,7 @@ fn settings_that_cannot_be_proved_or_do_not_fit_are_named() {
         (gptq(json!({})), json!({"dynamic": {".*": {"bits": 5}}}), Unsupported, "5 bits"),
         (fp8(), json!({"weight_scale_semantics": "inverse"}), Unsupported, "inverse"),
         (fp8(), json!({"fmt": "e5m2"}), Unsupported, "e5m2"),
-        (nf4(), json!({"quant_method": null}), Unsupported, "bitsandbytes"),
+        (nf4(), json!({"quant_method": null, "load_in_4bit": null}), Unsupported, "bitsandbytes"),
     ] {
         let mut model = model_of(&layout, &[Q]);
         model.config["quantization_config"] = merged(layout.settings, changes);
@@ -137,6 +142,17 @@ fn codes_whose_scales_have_other_names_are_not_taken_for_another_model() {
     let renamed = |(name, tensor): (String, _)| (name.replace(".weight.", ".weight_"), tensor);
     model.tensors = model.tensors.into_iter().map(renamed).collect();
     assert_refused(&model, Fusion::new(), Unsupported, &[Q, "bitsandbytes"]);
+}
+
+#[test]
+fn fp8_that_no_config_describes_is_neither_dequantized_nor_quantized() {
+    let mut model = model_of(&layouts::fp8(SMALL, SMALL, DType::F32), &[Q]);
+    model.config = json!({"model_type": "llama"});
+    model.tensors.retain(|name, _| !name.contains("scale"));
+    let quantize = Fusion::new().quantize(lorafuse::QuantizedFormat::Affine(4));
+    for fusion in [Fusion::new().dequantize(true), quantize] {
+        refused(fusion.plan(&model.map().catalog()), Unsupported, &[Q, "decode"]);
+    }
 }
 
 #[test]

@@ -13,6 +13,7 @@ pub const TOOL: Tool = Tool {
     weight: ".weight",
     endings: &[".qweight", ".qzeros", ".scales"],
     marks: &[".qweight"],
+    skip_lists: &["modules_to_not_convert"],
     check,
     describe,
     parts,

@@ -24,6 +24,7 @@ pub const TOOL: Tool = Tool {
     weight: ".weight",
     endings: &[".weight", ".SCB", ABSMAX, TABLE, NESTED[0], NESTED[1], STATES[0], STATES[1]],
     marks: &[ABSMAX, ".SCB"],
+    skip_lists: &["llm_int8_skip_modules"],
     check: |_| Ok(()),
     describe,
     parts,

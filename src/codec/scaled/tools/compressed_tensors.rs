@@ -25,6 +25,7 @@ pub const TOOL: Tool = Tool {
     weight: ".weight",
     endings: &[".weight", PACKED, SCALES, ZEROS, ORDER, SHAPE, ".weight_global_scale"],
     marks: &[SCALES, PACKED],
+    skip_lists: &["ignore"],
     check,
     describe,
     parts,
@@ -48,10 +49,18 @@ fn check(settings: &Value) -> Result<()> {
         .into_iter()
         .chain(groups(settings))
         .try_for_each(|it| super::allow(it, "format", &FORMATS))?;
-    for (field, what) in [("transform_config", "rotated"), ("sparsity_config", "sparse")] {
-        // An update would fill in the zeros of sparse weights, even if they are stored dense.
+    // llm-compressor reported the zeros of any model as sparsity. Kernels rely only on a pattern of
+    // zeros, which an update would fill in.
+    let sparsity = &settings["sparsity_config"];
+    let has_no_pattern = sparsity["format"] == "dense"
+        && sparsity["sparsity_structure"]
+            .as_str()
+            .is_none_or(|it| ["unstructured", "0:0"].contains(&it));
+    for (field, what, is_harmless) in
+        [("transform_config", "rotated", false), ("sparsity_config", "sparse", has_no_pattern)]
+    {
         ensure!(
-            json::is_off(&settings[field]),
+            is_harmless || json::is_off(&settings[field]),
             Unsupported,
             "the base's weights are {what}, as its {field} says, and cannot take an update; {UNQUANTIZED}"
         );

@@ -16,6 +16,7 @@ pub const TOOL: Tool = Tool {
     weight: ".weight",
     endings: &[".weight", SCALES[0], SCALES[1]],
     marks: &SCALES,
+    skip_lists: &["modules_to_not_convert", "ignored_layers"],
     check,
     describe,
     parts,

@@ -11,6 +11,7 @@ pub const TOOL: Tool = Tool {
     weight: "",
     endings: &["_blocks", "_scales"],
     marks: &["_blocks"],
+    skip_lists: &[],
     check: |_| Ok(()),
     describe,
     parts,

@@ -16,6 +16,7 @@ pub const TOOL: Tool = Tool {
     weight: ".weight",
     endings: &[".qweight", ".qzeros", ".scales", ".g_idx"],
     marks: &[".qweight"],
+    skip_lists: &[],
     check,
     describe,
     parts,

@@ -45,6 +45,8 @@ pub struct Tool {
     /// Every ending that a tensor of a weight may have, and those that show a weight to be quantized.
     pub endings: &'static [&'static str],
     pub marks: &'static [&'static str],
+    /// The settings that list the layers which stay dense. transformers reads the first.
+    pub skip_lists: &'static [&'static str],
     /// Refuses the variants that lorafuse cannot decode, as far as the config shows them.
     pub check: fn(&Value) -> Result<()>,
     describe: fn(&Module) -> Result<Scaled>,
@@ -66,12 +68,19 @@ impl fmt::Debug for Tool {
     }
 }
 
+/// The fields of a config that hold a tool's settings. llm-compressor once wrote the second.
+pub const SETTINGS: [&str; 2] = ["quantization_config", "compression_config"];
+
 /// The `quant_method` of a model, and the settings beside it.
 pub fn method(catalog: &Catalog) -> Option<(String, &Value)> {
-    let all = catalog.config.all("quantization_config");
-    let settings = all.into_iter().find(|it| it["quant_method"].is_string())?;
+    let mut all = SETTINGS.into_iter().flat_map(|field| catalog.config.all(field));
+    let (method, settings) = all.find_map(|settings| {
+        // transformers once saved only these flags for bitsandbytes.
+        let has_flag = || ["load_in_4bit", "load_in_8bit"].iter().any(|it| settings[it] == true);
+        let method = settings["quant_method"].as_str();
+        Some((method.or_else(|| has_flag().then_some("bitsandbytes"))?.to_lowercase(), settings))
+    })?;
     // When mlx-lm converts a model it adds `quantization`, and may leave the old method behind.
-    let method = settings["quant_method"].as_str()?.to_lowercase();
     catalog.config.all("quantization").is_empty().then_some((method, settings))
 }
 
