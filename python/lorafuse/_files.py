@@ -60,7 +60,7 @@ def convert(
     adapter: Adapters,
     output: Source,
     *,
-    to: Literal["peft", "mlx", "gguf"],
+    to: Literal["peft", "mlx", "gguf", "kohya", "diffusers"],
     model: Source | None = None,
     **options: Unpack[ConvertOptions],
 ) -> Report:

@@ -13,11 +13,12 @@ use crate::dialect::reading::scale::ScaleSource;
 use crate::dialect::reading::selection::Selection;
 use crate::dialect::reading::settings::{Hints, Settings};
 use crate::dialect::{self, Dialect};
+use crate::family::diffusion::Family;
 use crate::io::header::{Metadata, Stored};
 use crate::record::fingerprint;
 use crate::update::factor::matrix;
 use crate::update::kinds::Method;
-use crate::update::target::Target;
+use crate::update::target::{Change, Target};
 
 #[derive(Debug)]
 pub struct Contents {
@@ -76,6 +77,16 @@ impl Contents {
     /// How messages refer to the adapter.
     pub fn label(&self) -> String {
         self.path.as_ref().map_or_else(|| "the adapter".into(), |path| path.display().to_string())
+    }
+
+    /// The family of image models that it seems to be for, by its modules or else by its header.
+    pub fn family(&self) -> Option<Family> {
+        let inputs = |target: &Target| match &target.change {
+            Change::Update(update, _) => update.shape()[1],
+            Change::Experts(_) | Change::Saved { .. } => None,
+        };
+        let modules = self.targets.iter().map(|target| (&*target.module, inputs(target)));
+        Family::of_adapter(modules).or(self.hints.stated_family)
     }
 
     /// Refuses a use of the factors as they are, if their rows are in llama.cpp's order. `purpose`

@@ -5,12 +5,14 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use indexmap::IndexSet;
 use serde::Serialize;
 
 use super::Member;
 use crate::common::message::Warnings;
 use crate::dialect::Dialect;
 use crate::dialect::reading::scale::ScaleSource;
+use crate::family::diffusion::{Family, prefixes};
 use crate::update::kinds::Method;
 use crate::update::target::Presence;
 
@@ -58,6 +60,9 @@ pub struct AdapterInfo {
     targets: Arc<[TargetInfo]>,
     base_model: Option<String>,
     revision: Option<String>,
+    family: Option<Family>,
+    components: Vec<String>,
+    trigger_words: Vec<String>,
     pub(crate) warnings: Warnings,
 }
 
@@ -85,7 +90,18 @@ impl AdapterInfo {
             );
             methods.extend(&contents.methods);
         }
+        let all = members.iter().map(|member| &member.contents);
+        let of_images = || all.clone().filter(|it| it.dialect.conventions().names_components);
+        let roles: BTreeSet<_> =
+            of_images().flat_map(|it| &it.targets).map(|it| prefixes::of(&it.module).1).collect();
+        let words: IndexSet<_> =
+            of_images().flat_map(|it| &it.hints.trigger_words).cloned().collect();
         Self {
+            family: of_images()
+                .next()
+                .and_then(|_| common(members, |member| member.contents.family())),
+            components: roles.into_iter().map(|role| role.name().into()).collect(),
+            trigger_words: words.into_iter().collect(),
             path: common(members, |member| member.contents.path.clone()),
             scale: 1.0,
             dialect: common(members, |member| Some(member.contents.dialect)),
@@ -161,6 +177,21 @@ impl AdapterInfo {
     /// The revision of that model, likewise.
     pub fn base_revision(&self) -> Option<&str> {
         self.revision.as_deref()
+    }
+
+    /// The family of image or video models that its names or its header suggest, such as `SDXL`.
+    pub fn family(&self) -> Option<&str> {
+        self.family.map(Family::name)
+    }
+
+    /// The components of such a model that it changes, such as `denoiser` and `text_encoder`.
+    pub fn components(&self) -> &[String] {
+        &self.components
+    }
+
+    /// The words that its header says to put into a prompt.
+    pub fn trigger_words(&self) -> &[String] {
+        &self.trigger_words
     }
 
     /// What its user should know, such as that it has no alpha or was never trained.

@@ -4,7 +4,9 @@ use std::path::{Path, PathBuf};
 
 use crate::catalog::config;
 use crate::common::error::{ErrorKind, Result, bail};
+use crate::container::Checkpoint;
 use crate::dialect::Dialect;
+use crate::family::diffusion;
 use crate::io::input::Input;
 use crate::io::{folder, gguf};
 use crate::record;
@@ -49,7 +51,7 @@ pub fn locate(path: &Path) -> Result<(PathBuf, PathBuf)> {
             "{path} holds no adapter itself; give one of its folders: {}",
             inner.join(", ")
         );
-    } else if has(config::FILE) && !has(CONFIG) {
+    } else if (has(config::FILE) || has(config::PIPELINE_FILE)) && !has(CONFIG) {
         bail!(
             InvalidAdapter,
             "{path} is a model and not an adapter; are the model and the adapter the wrong way round?"
@@ -89,12 +91,21 @@ pub fn is_adapter(path: &Path) -> bool {
         if let Ok(header) = header {
             return gguf::is_adapter(&header.metadata);
         }
+        // So do the names in a safetensors file, if they show an image model.
+        if Checkpoint::open(path).is_ok_and(|model| diffusion::is_model(model.catalog())) {
+            return false;
+        }
         let name = name(path);
         return name.contains("adapter")
             || (name.ends_with(".safetensors") && !name.starts_with("model"));
     };
+    let is_sign = |name: String| {
+        name.contains("adapter")
+            || name.starts_with("checkpoint-")
+            || Dialect::ALL.iter().any(|it| it.spec().has_file(&name))
+    };
     let mut names = entries.flatten().map(|entry| name(&entry.path()));
     path.join(CONFIG).exists()
-        || (!path.join(config::FILE).exists()
-            && names.any(|name| name.contains("adapter") || name.starts_with("checkpoint-")))
+        || (![config::FILE, config::PIPELINE_FILE].iter().any(|file| path.join(file).exists())
+            && names.any(is_sign))
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::info::AdapterInfo;
 use super::{Member, lookup};
 use crate::common::error::Result;
+use crate::family::diffusion::prefixes;
 use crate::update::factor::cache::Cache;
 use crate::update::factor::sum::{self, Summand};
 use crate::update::target::Change;
@@ -68,7 +69,10 @@ pub fn by_layer(members: &[Member], info: &AdapterInfo) -> Result<Vec<UpdateNorm
 }
 
 fn path_and_layer(module: &str) -> (String, Option<usize>) {
-    let parts: Vec<_> = module.split('.').collect();
+    let dotted = prefixes::is_underscored(module).then(|| module.replace('_', "."));
+    let parts: Vec<_> = dotted.as_deref().unwrap_or(module).split('.').collect();
     let number = parts.iter().enumerate().find_map(|(at, part)| Some((at, part.parse().ok()?)));
-    number.map_or((module.into(), None), |(at, layer)| (parts[..at].join("."), Some(layer)))
+    number.map_or((module.into(), None), |(at, layer)| {
+        (module[..parts[..at].join(".").len()].into(), Some(layer))
+    })
 }

@@ -11,7 +11,8 @@ use crate::common::message::Warnings;
 use crate::container;
 
 /// A folder of safetensors or PyTorch weights, in one file or in shards with an index, or a GGUF
-/// file, which may be split. Cloning is cheap.
+/// file, which may be split. For an image model it may also be diffusers' pipeline folder, whose tensors
+/// are then named `component.tensor`, or one safetensors file. Cloning is cheap.
 ///
 /// Opening reads headers only. Shards may be absent, which is an error once a plan needs them.
 #[derive(Clone, Debug)]
@@ -22,7 +23,7 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Opens a model's folder, or its GGUF file.
+    /// Opens a model's folder, or its one file.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let _span = debug_span!("open", model = ?path.as_ref()).entered();
         container::Checkpoint::open(path.as_ref()).map(Self::of)
@@ -33,7 +34,7 @@ impl Checkpoint {
         Self { catalog: Catalog(inner.catalog().clone()), inner: Arc::new(inner), warnings }
     }
 
-    /// The folder, or the first GGUF file.
+    /// The folder, the one safetensors file, or the first GGUF file.
     pub fn path(&self) -> &Path {
         self.inner.path()
     }

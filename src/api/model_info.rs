@@ -8,6 +8,7 @@ use super::checkpoint::Checkpoint;
 use crate::codec::Quantization;
 use crate::common::dtype::DType;
 use crate::common::error::Result;
+use crate::family::diffusion::{self, Family};
 use crate::plan::place::layout::Layout;
 use crate::record::{FusedAdapter, Fusion};
 
@@ -19,6 +20,8 @@ pub struct ModelInfo {
     bytes: u64,
     dtypes: Vec<(DType, usize)>,
     quantization: Result<Vec<(Quantization, usize)>>,
+    family: Option<Family>,
+    components: Vec<String>,
 }
 
 impl ModelInfo {
@@ -38,7 +41,22 @@ impl ModelInfo {
             formats
         });
         let missing_shards = checkpoint.inner.missing_shards();
-        Self { checkpoint: checkpoint.clone(), missing_shards, bytes, dtypes, quantization }
+        let all = if diffusion::is_model(&catalog.0) {
+            diffusion::components(&catalog.0)
+        } else {
+            Vec::new()
+        };
+        let family = all.iter().find_map(|component| component.family);
+        let components = all.into_iter().map(|component| component.name).collect();
+        Self {
+            checkpoint: checkpoint.clone(),
+            missing_shards,
+            bytes,
+            dtypes,
+            quantization,
+            family,
+            components,
+        }
     }
 
     /// The weight files that the index names and the folder lacks.
@@ -60,6 +78,16 @@ impl ModelInfo {
     /// [`Catalog::quantized_weights`](crate::Catalog::quantized_weights) then says why.
     pub fn quantization(&self) -> Option<&[(Quantization, usize)]> {
         self.quantization.as_deref().ok()
+    }
+
+    /// The family of an image or video model, such as `SDXL`, if it is one whose names are known.
+    pub fn family(&self) -> Option<&str> {
+        self.family.map(Family::name)
+    }
+
+    /// The components of an image or video model, by the names of their folders in a pipeline.
+    pub fn components(&self) -> &[String] {
+        &self.components
     }
 
     /// The adapters that lorafuse has fused into the model, the earliest first.
@@ -98,6 +126,10 @@ struct Fields<'a> {
     layout_evidence: Option<&'a str>,
     tied: bool,
     fusions: &'a [Fusion],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    family: Option<&'a str>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    components: &'a [String],
 }
 
 #[derive(Serialize)]
@@ -131,6 +163,8 @@ impl Serialize for ModelInfo {
             layout_evidence: catalog.layout_evidence(),
             tied: catalog.is_tied(),
             fusions: &catalog.0.provenance.record.fusions,
+            family: self.family(),
+            components: &self.components,
         };
         fields.serialize(serializer)
     }

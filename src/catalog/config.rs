@@ -12,6 +12,8 @@ use crate::io::gguf::metadata::Metadata;
 use crate::io::json::{self, Object};
 
 pub const FILE: &str = "config.json";
+/// What a pipeline of diffusers has in its place.
+pub const PIPELINE_FILE: &str = "model_index.json";
 
 /// Where a multimodal config keeps the text model's settings.
 pub const NESTED: [&str; 4] = ["text_config", "llm_config", "language_config", "thinker_config"];

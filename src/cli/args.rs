@@ -299,7 +299,7 @@ pub struct ConvertArgs {
     /// The tool that is to load the result
     #[arg(long, value_enum, value_name = "TOOL", help_heading = "Result")]
     pub to: Dialect,
-    /// The folder to write, or the file for gguf
+    /// The folder to write, or the file for gguf and kohya
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Result")]
     pub output: PathBuf,
     /// Replace the output if it holds an adapter and nothing else

@@ -1,7 +1,7 @@
 //! `lorafuse inspect`.
 
 use indicatif::{DecimalBytes, HumanCount};
-use lorafuse::{AdapterInfo, Checkpoint, ModelInfo, Opened, Source, Summary, TargetInfo};
+use lorafuse::{AdapterInfo, Checkpoint, Dialect, ModelInfo, Opened, Source, Summary, TargetInfo};
 
 use super::args::InspectArgs;
 use super::frontend::Frontend;
@@ -42,13 +42,40 @@ fn adapter(text: &mut Text, source: &Source, info: &AdapterInfo) {
     let revision = info.base_revision().map(|revision| format!("@{revision}")).unwrap_or_default();
     let base = info.base_model().map(|base| format!("{base}{revision}"));
     text.fact("base", base.as_deref().unwrap_or("not declared"));
-    text.fact("targets", describe::targets(info.targets().iter().map(TargetInfo::module)));
+    image_model(text, info.family(), info.components());
+    if !info.trigger_words().is_empty() {
+        text.fact("triggers", info.trigger_words().join(", "));
+    }
+    let is_underscored = info.dialect() == Some(Dialect::Kohya);
+    let modules = info.targets().iter().map(TargetInfo::module);
+    text.fact(
+        "targets",
+        describe::targets(modules.map(|it| if is_underscored { within_block(it) } else { it })),
+    );
+}
+
+/// The end of a path that has underscores for dots: `to_out_0`, for `blocks_3_attn1_to_out_0`.
+fn within_block(module: &str) -> &str {
+    let name = |(at, _): (usize, &str)| {
+        let (before, after) = (&module[..at], &module[at + 1..]);
+        (before.ends_with(|c: char| c.is_ascii_digit()) && after.starts_with(char::is_alphabetic))
+            .then_some(after)
+    };
+    module.rmatch_indices('_').find_map(name).unwrap_or(module)
+}
+
+fn image_model(text: &mut Text, family: Option<&str>, components: &[String]) {
+    if !components.is_empty() {
+        text.fact("family", family.unwrap_or("not known"));
+        text.fact("components", listed(components));
+    }
 }
 
 fn model(text: &mut Text, source: &Source, checkpoint: &Checkpoint, info: &ModelInfo) {
     let catalog = checkpoint.catalog();
     let named = catalog.model_type().map(|name| format!("{name} ")).unwrap_or_default();
     text.line(format_args!("{source}: {named}model"));
+    image_model(text, info.family(), info.components());
     text.fact("shards", checkpoint.shards().len());
     if !info.missing_shards().is_empty() {
         text.fact("missing", listed(info.missing_shards()));
@@ -58,10 +85,12 @@ fn model(text: &mut Text, source: &Source, checkpoint: &Checkpoint, info: &Model
     let dtypes = info.dtypes().iter().map(|(dtype, count)| format!("{dtype} ({count})"));
     text.fact("dtypes", listed(dtypes));
     text.fact("quantized", quantization(info));
-    let layers = catalog.layer_count().ok();
-    text.fact("layers", layers.map_or("no single stack".into(), |count| count.to_string()));
-    describe::layout(text, catalog.layout(), catalog.layout_evidence());
-    text.fact("tied", if catalog.is_tied() { "yes, the head is the embedding" } else { "no" });
+    if info.components().is_empty() {
+        let layers = catalog.layer_count().ok();
+        text.fact("layers", layers.map_or("no single stack".into(), |count| count.to_string()));
+        describe::layout(text, catalog.layout(), catalog.layout_evidence());
+        text.fact("tied", if catalog.is_tied() { "yes, the head is the embedding" } else { "no" });
+    }
     if let Some(base) = info.fused_base() {
         text.fact("fused from", base);
     }

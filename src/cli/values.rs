@@ -101,6 +101,10 @@ pub enum Dialect {
     Mlx,
     /// One file for llama.cpp and Ollama; --model must be the GGUF base
     Gguf,
+    /// One file for ComfyUI and most other image tools
+    Kohya,
+    /// A folder for diffusers, or one file if the output is named as one
+    Diffusers,
 }
 
 impl From<Dialect> for lorafuse::Dialect {
@@ -109,6 +113,8 @@ impl From<Dialect> for lorafuse::Dialect {
             Dialect::Peft => Self::Peft,
             Dialect::Mlx => Self::MlxLm,
             Dialect::Gguf => Self::Gguf,
+            Dialect::Kohya => Self::Kohya,
+            Dialect::Diffusers => Self::Diffusers,
         }
     }
 }

@@ -4,6 +4,7 @@
 //! for each field that it changed.
 
 use super::Storage;
+use crate::common::dtype::DType;
 use crate::common::names;
 use crate::io::json::Object;
 
@@ -33,6 +34,23 @@ pub fn record<'a>(
         if count > 0 {
             let path = names::join(level, field);
             changes.push(format!("{path} has new entries for {count} modules"));
+        }
+    }
+}
+
+/// Names a new type for the weights, wherever the config names one.
+pub fn set_dtype(dtype: DType, level: &str, fields: &mut Object, changes: &mut Vec<String>) {
+    let name = match dtype {
+        DType::F32 => "float32",
+        DType::F16 => "float16",
+        _ => "bfloat16",
+    };
+    for field in ["dtype", "torch_dtype"] {
+        if let Some(value) =
+            fields.get_mut(field).filter(|value| value.is_string() && *value != name)
+        {
+            *value = name.into();
+            changes.push(format!("{} = {name}", names::join(level, field)));
         }
     }
 }

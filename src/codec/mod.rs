@@ -30,6 +30,7 @@ pub use mlx::affine::check_width;
 pub use mlx::{MXFP4, affine_format as affine, description as mlx_description};
 pub use quantization::Quantization;
 use scaled::Scaled;
+pub use scaled::tools::comfy::declared as with_undeclared_fp8;
 pub use scaled::tools::fp8::blocks as fp8_blocks;
 pub use traces::check_can_dequantize;
 pub use weights::{

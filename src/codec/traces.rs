@@ -10,8 +10,9 @@ use crate::family::biases;
 use crate::io::json;
 
 /// Tensors that say how activations and the KV cache are quantized, and how codes were laid out.
-const LEAVES: [&str; 14] = [
+const LEAVES: [&str; 17] = [
     "activation_scale",
+    "comfy_quant",
     "input_scale",
     "input_scale_ub",
     "input_zero_point",
@@ -22,6 +23,8 @@ const LEAVES: [&str; 14] = [
     "output_zero_point",
     "q_scale",
     "q_zero_point",
+    "scale_input",
+    "scaled_fp8",
     "v_scale",
     "v_zero_point",
     "weight_format",

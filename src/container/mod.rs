@@ -6,6 +6,7 @@
 
 pub mod clones;
 pub mod damage;
+mod diffusion;
 pub mod files;
 pub mod gguf;
 pub mod modules;
@@ -20,7 +21,7 @@ mod unknown;
 pub mod writer;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsStr;
+
 use std::fmt::Debug;
 use std::panic::RefUnwindSafe;
 use std::path::{Path, PathBuf};
@@ -32,7 +33,14 @@ use crate::io::header::Stored;
 use output::{Fused, Output, SideFiles};
 
 /// The first that claims a model gets it.
-const ALL: [&dyn Container; 3] = [&safetensors::Folder, &torch::Folder, &gguf::Gguf];
+const ALL: [&dyn Container; 6] = [
+    &diffusion::pipeline::Folder,
+    &diffusion::component::Folder,
+    &diffusion::single::File,
+    &safetensors::Folder,
+    &torch::Folder,
+    &gguf::Gguf,
+];
 
 /// How a container recognises its models.
 trait Container {
@@ -106,8 +114,15 @@ impl Checkpoint {
 
     /// The names of its weight files that are absent.
     pub fn missing_shards(&self) -> Vec<String> {
-        let present: BTreeSet<_> = self.inputs.iter().filter_map(|it| it.file_name()).collect();
-        self.shards.iter().filter(|it| !present.contains(OsStr::new(it))).cloned().collect()
+        let present: BTreeSet<_> =
+            self.inputs.iter().filter_map(|it| self.shard_name(it)).collect();
+        self.shards.iter().filter(|it| !present.contains(it.as_str())).cloned().collect()
+    }
+
+    /// A weight file's path within the model's folder, or its name if the model is given as a file.
+    fn shard_name<'a>(&self, file: &'a Path) -> Option<&'a str> {
+        let inner = file.strip_prefix(&self.path).ok().filter(|it| !it.as_os_str().is_empty());
+        inner.map(Path::as_os_str).or(file.file_name())?.to_str()
     }
 
     /// Names a model whose folder does not, such as a temporary one that holds its headers.
@@ -132,7 +147,7 @@ impl Checkpoint {
             Entry::Known(..) | Entry::Ggml(..) => self.tensors[name].input.path(),
             Entry::Absent(path) => path,
         };
-        path.file_name()?.to_str()
+        self.shard_name(path)
     }
 
     /// The files that go into a result beside the weights, and those that must stay out of it.

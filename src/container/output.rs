@@ -8,7 +8,8 @@ use super::tokenizer::Tokenizer;
 use super::{files, modules};
 use crate::catalog::config::{self, Config};
 use crate::codec::Storage;
-use crate::common::error::{ErrorKind, IoContext, Result};
+use crate::common::error::{ErrorKind, IoContext, Result, ensure};
+use crate::common::words::listed;
 use crate::io::input::have_same_bytes;
 use crate::io::json::{self, Object};
 use crate::io::staging::Kind;
@@ -102,6 +103,17 @@ impl SideFiles {
             self.files.insert(relative.into(), Content::Copy(path.into()));
             self.from_adapter.insert(relative.into(), path.into());
         }
+    }
+
+    /// Fails if any file was taken from an adapter. `result` is a kind of model with no place for those.
+    pub fn refuse_adapters_files(&self, result: &str) -> Result<()> {
+        ensure!(
+            self.from_adapter.is_empty(),
+            Unsupported,
+            "the adapter comes with {}, which {result} has no place for; move those files away from the adapter, and give the result whatever training changed in them",
+            listed(self.from_adapter.values().map(|path| path.display()))
+        );
+        Ok(())
     }
 
     pub fn leave_out(&mut self, relative: &Path) {

@@ -5,6 +5,7 @@ use std::path::Path;
 use tempfile::TempDir;
 
 use super::{Checkpoint, files};
+use crate::catalog::config;
 use crate::common::error::Result;
 use crate::io::folder;
 
@@ -45,7 +46,10 @@ pub fn at_top(names: &[String]) -> Vec<String> {
 pub fn has_weights(path: &Path) -> bool {
     let is_weights =
         |name: &String| files::weights(Path::new(name)).is_some() && !name.ends_with(".json");
-    folder::list(path).is_ok_and(|names| names.iter().any(is_weights))
+    let has_own = |path: &Path| folder::list(path).is_ok_and(|names| names.iter().any(is_weights));
+    // A pipeline's are in the folders of its components.
+    let mut inner = folder::list(path).into_iter().flatten().map(|name| path.join(name));
+    has_own(path) || (path.join(config::PIPELINE_FILE).exists() && inner.any(|it| has_own(&it)))
 }
 
 /// Whether a loader may read this file.

@@ -22,6 +22,15 @@ const OPEN_FILES: usize = 32;
 const STRIDE: u64 = 16 << 20;
 const WINDOW: u64 = 256 << 20;
 
+/// Makes the folders that any of the shards lie in.
+pub fn create_folders(folder: &Path, output: &Output) -> Result<()> {
+    let mut inner = output
+        .shards
+        .iter()
+        .filter_map(|shard| Some(folder.join(Path::new(&shard.name).parent()?)));
+    inner.try_for_each(|path| std::fs::create_dir_all(&path).or_cannot("create", &path))
+}
+
 /// Makes an empty file for every shard that is not a clone.
 pub fn create_files(folder: &Path, output: &Output, clones: Option<&Clones>) -> Result<()> {
     for (index, shard) in output.shards.iter().enumerate() {

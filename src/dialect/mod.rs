@@ -3,6 +3,7 @@
 //! Each dialect is one folder here, which fills in a [`Spec`]. `reading` and `writing` hold what they
 //! share. Code elsewhere asks for a dialect's [`Conventions`], and never for which dialect it is.
 
+pub mod diffusion;
 pub mod gguf;
 mod mlx_lm;
 mod peft;
@@ -34,17 +35,27 @@ pub enum Dialect {
     MlxLm,
     /// llama.cpp, whose adapters are one GGUF file.
     Gguf,
+    /// diffusers, for image and video models.
+    Diffusers,
+    /// kohya's scripts, and the trainers that spell keys as they do, such as OneTrainer and LyCORIS.
+    Kohya,
+    /// ComfyUI and ai-toolkit. It is read and not written.
+    #[serde(rename = "comfyui")]
+    ComfyUi,
 }
 
 impl Dialect {
     /// Those whose adapters are folders, and are told apart by their files, keys and configs.
-    pub(crate) const ALL: [Self; 2] = [Self::Peft, Self::MlxLm];
+    pub(crate) const ALL: [Self; 3] = [Self::Peft, Self::MlxLm, Self::Diffusers];
 
     pub(crate) fn spec(self) -> &'static Spec {
         match self {
             Self::Peft => &peft::SPEC,
             Self::MlxLm => &mlx_lm::SPEC,
             Self::Gguf => &gguf::SPEC,
+            Self::Diffusers => &diffusion::DIFFUSERS,
+            Self::Kohya => &diffusion::KOHYA,
+            Self::ComfyUi => &diffusion::COMFY_UI,
         }
     }
 
@@ -97,6 +108,8 @@ pub struct OlderFile {
 pub struct Conventions {
     /// The library whose model classes the tool adapts. It decides the modules' names in memory.
     pub framework: Framework,
+    /// Whether its paths begin with a component of an image or video model.
+    pub names_components: bool,
     /// Whether the adapter was trained on a conversion to MLX, which changes some tensors and stacks
     /// the experts, and not on the tensors that the model was released with.
     pub names_converted_tensors: bool,
@@ -147,6 +160,11 @@ pub fn has_factors(tensors: &[Arc<Stored>]) -> bool {
     by_keys(tensors).next().is_some()
 }
 
+/// Whether the tensors of a file without a config are an adapter's, in any dialect.
+pub fn is_adapter(tensors: &[Arc<Stored>]) -> bool {
+    has_factors(tensors) || diffusion::recognise(tensors, &Metadata::new(), false).is_some()
+}
+
 /// Reads a second file of an adapter. Trainers fill it from the parameters of PEFT's model.
 pub fn read_trained(tensors: &[Arc<Stored>]) -> Result<Vec<Target>> {
     if has_factors(tensors) {
@@ -173,6 +191,9 @@ pub fn read(
     metadata: &Metadata,
     settings: Settings,
 ) -> Result<(Dialect, Parsed)> {
+    if let Some(dialect) = diffusion::recognise(tensors, metadata, settings.dialect.is_some()) {
+        return Ok((dialect, (dialect.spec().read)(tensors, metadata, settings)?));
+    }
     let dialect = match by_keys(tensors).collect::<Vec<_>>()[..] {
         _ if settings.hints.converted_to.is_some() => Dialect::Gguf,
         [] => settings.dialect.unwrap_or_else(|| by_default(tensors)),

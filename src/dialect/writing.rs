@@ -114,6 +114,8 @@ pub enum Piece<'a> {
         orient: Orient,
     },
     Whole(&'a Stored, Part),
+    /// One value, such as an alpha.
+    Number(f32, Part),
 }
 
 pub type Orient = fn(Dense, Dense) -> Result<[Dense; 2]>;
@@ -126,7 +128,7 @@ impl Piece<'_> {
     pub fn parts(&self) -> &[Part] {
         match self {
             Self::Factors { parts, .. } => parts,
-            Self::Whole(_, part) => std::slice::from_ref(part),
+            Self::Whole(_, part) | Self::Number(_, part) => std::slice::from_ref(part),
         }
     }
 
@@ -134,6 +136,7 @@ impl Piece<'_> {
         let mut write = |values: &[f32]| write(bytemuck::cast_slice(values));
         match self {
             Self::Whole(tensor, _) => matrix::pieces(tensor).try_for_each(|piece| write(&piece?)),
+            Self::Number(value, _) => write(&[*value]),
             Self::Factors { factors, rank, orient, .. } => {
                 let (cache, mut all_b) = (Cache::default(), Vec::new());
                 for terms in &factors.sums {

@@ -56,6 +56,44 @@ enum Pending {
     /// A product after which each row is rescaled, with the rows' magnitudes and the strength.
     RescaledRows(Packed, Vec<f32>, f64),
     PerBlock(Vec<Packed>, Add),
+    /// What a function adds, after which the rows or the columns are rescaled.
+    RescaledSum(Vec<Packed>, Add, Rescaling),
+}
+
+enum Rescaling {
+    /// The magnitudes of the rows, and the strength.
+    Rows(Vec<f32>, f64),
+    /// What the sum is multiplied by in each column.
+    Columns(Vec<f32>),
+}
+
+/// Has a function add its contribution to some rows of an update.
+fn add_per_block(
+    worker: &Worker,
+    products: &[Packed],
+    add: &Add,
+    rows: Range<usize>,
+    sums: &mut Sums,
+) -> Result<()> {
+    let computed = products.iter().map(|product| product.values(worker, rows.clone()));
+    let computed = computed.collect::<Result<Vec<_>>>()?;
+    let products: Vec<_> =
+        computed.iter().map(|values| bytemuck::cast_slice(values.bytes())).collect();
+    add(&mut term::Block { rows, products: &products, cache: worker.cache, sums })
+}
+
+/// What such a function adds to those rows, by itself and as the terms that add it.
+fn sum_alone(
+    worker: &Worker,
+    products: &[Packed],
+    add: &Add,
+    rows: Range<usize>,
+) -> Result<(Dense, Terms)> {
+    let mut sums = Sums::new(rows.len(), worker.step.cols);
+    add_per_block(worker, products, add, rows, &mut sums)?;
+    let sum = std::mem::replace(sums.extra()?, Dense::zeros(0, 0)?);
+    let terms = Terms { extra: Some(tensor(&sum)?), ..Terms::default() };
+    Ok((sum, terms))
 }
 
 /// The factors of a run of rows that have the same edits, ready for the run's blocks.
@@ -107,6 +145,28 @@ impl<'a> Prepared<'a> {
                         pending.push((edit, Pending::Left(packed.left, scale)));
                     }
                     rights.push(right);
+                }
+                Term::RescaledSum { products, add, magnitudes, by_row, strength } => {
+                    let pack = |it: Product| Packed::new(worker, it.left, &it.right, it.scale);
+                    let products = products.into_iter().map(pack).collect::<Result<Vec<_>>>()?;
+                    let rescaled = if by_row {
+                        Rescaling::Rows(magnitudes, strength)
+                    } else {
+                        let terms =
+                            |rows| Ok(sum_alone(worker, &products, &add, edit.own_rows(rows))?.1);
+                        let squares = worker.column_square_sums(edit.rows.clone(), terms)?;
+                        let runs = squares.chunks(cols / magnitudes.len()).zip(magnitudes);
+                        let each = runs.flat_map(|(run, magnitude)| {
+                            std::iter::repeat_n(
+                                rescaling(magnitude, run.iter().sum(), strength),
+                                run.len(),
+                            )
+                        });
+                        let (gains, ratios) = each.unzip();
+                        add_col_gains(gains);
+                        Rescaling::Columns(ratios)
+                    };
+                    pending.push((edit, Pending::RescaledSum(products, add, rescaled)));
                 }
                 Term::ColumnGains(gains) => add_col_gains(gains),
                 Term::PerBlock(products, add) => {
@@ -203,12 +263,24 @@ impl Pending {
                     product.scale * ratios[row]
                 });
             }
-            Self::PerBlock(products, add) => {
-                let computed = products.iter().map(|product| product.values(worker, rows.clone()));
-                let computed = computed.collect::<Result<Vec<_>>>()?;
-                let products: Vec<_> =
-                    computed.iter().map(|values| bytemuck::cast_slice(values.bytes())).collect();
-                add(&mut term::Block { rows, products: &products, cache: worker.cache, sums })?;
+            Self::PerBlock(products, add) => add_per_block(worker, products, add, rows, sums)?,
+            Self::RescaledSum(products, add, Rescaling::Rows(magnitudes, strength)) => {
+                let (sum, terms) = sum_alone(worker, products, add, rows.clone())?;
+                let squares = worker.backend.square_sums(block, &terms, false)?;
+                for (row, (magnitude, square)) in magnitudes[rows].iter().zip(squares).enumerate() {
+                    let (gain, ratio) = rescaling(*magnitude, square, *strength);
+                    sums.row_gains()[row] += gain;
+                    add_scaled(sums.extra()?.row_mut(row), ratio, sum.row(row));
+                }
+            }
+            Self::RescaledSum(products, add, Rescaling::Columns(ratios)) => {
+                let (sum, _) = sum_alone(worker, products, add, rows)?;
+                let scaled = sum.values.iter().zip(ratios.iter().cycle());
+                sums.extra()?
+                    .values
+                    .iter_mut()
+                    .zip(scaled)
+                    .for_each(|(to, (value, ratio))| *to += value * ratio);
             }
         }
         Ok(())

@@ -6,6 +6,7 @@ pub mod architecture;
 pub mod biases;
 pub mod conv1d;
 pub mod conversion;
+pub mod diffusion;
 pub mod experts;
 pub mod fused;
 pub mod gguf;

@@ -99,6 +99,11 @@ impl Update for Reordered {
     }
 
     fn term(&self, usage: Usage) -> Result<Term> {
+        // Columns are moved afterwards, in what a term's function adds.
+        let moved = |products: Vec<Product>| {
+            let one = |it| if self.by_row { self.product(it, usage) } else { Ok(it) };
+            products.into_iter().map(one).collect::<Result<_>>()
+        };
         Ok(match self.update.term(usage)? {
             Term::Product(product) => Term::Product(self.product(product, usage)?),
             Term::Rescaled { product, magnitudes, by_row, strength } => Term::Rescaled {
@@ -109,10 +114,16 @@ impl Update for Reordered {
             },
             Term::ColumnGains(gains) => Term::ColumnGains(self.vector(gains, false)),
             Term::PerBlock(products, add) => {
-                // Columns are moved afterwards, in what the function adds.
-                let moved = |it| if self.by_row { self.product(it, usage) } else { Ok(it) };
-                let products = products.into_iter().map(moved).collect::<Result<_>>()?;
-                Term::PerBlock(products, self.row_by_row(add, usage.cols))
+                Term::PerBlock(moved(products)?, self.row_by_row(add, usage.cols))
+            }
+            Term::RescaledSum { products, add, magnitudes, by_row, strength } => {
+                Term::RescaledSum {
+                    products: moved(products)?,
+                    add: self.row_by_row(add, usage.cols),
+                    magnitudes: self.vector(magnitudes, by_row),
+                    by_row,
+                    strength,
+                }
             }
         })
     }

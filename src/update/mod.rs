@@ -7,6 +7,7 @@
 //! stored. In the formulas, `W` is the weight and `s` is the adapter's scale.
 
 pub mod converted;
+pub mod cut;
 pub mod factor;
 pub mod kinds;
 pub mod module;
@@ -97,6 +98,11 @@ pub trait Update: Debug + Send + Sync + RefUnwindSafe {
 
     /// Whether it replaces every value of the weight.
     fn replaces_weight(&self) -> bool {
+        false
+    }
+
+    /// Whether the change to one output depends on the weights of the others.
+    fn spans_outputs(&self) -> bool {
         false
     }
 

@@ -31,6 +31,15 @@ pub enum Term {
     /// The product is added, and each row, or else each column, is then rescaled to its magnitude.
     /// The weight moves by `strength` times that change.
     Rescaled { product: Product, magnitudes: Vec<f32>, by_row: bool, strength: f64 },
+    /// The same for a sum that a function works out, as in [`Term::PerBlock`]. There may be one magnitude
+    /// for each run of neighbouring columns, such as the taps of a channel.
+    RescaledSum {
+        products: Vec<Product>,
+        add: Add,
+        magnitudes: Vec<f32>,
+        by_row: bool,
+        strength: f64,
+    },
     /// These are added to the gains of the columns.
     ColumnGains(Vec<f64>),
     /// For each block, the executor multiplies out the products, and then calls the function.

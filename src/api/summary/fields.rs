@@ -112,6 +112,12 @@ pub struct AdapterFields<'a> {
     scale: f64,
     base_model: Option<&'a str>,
     base_revision: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    family: Option<&'a str>,
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    components: &'a [String],
+    #[serde(skip_serializing_if = "<[_]>::is_empty")]
+    trigger_words: &'a [String],
 }
 
 impl<'a> AdapterFields<'a> {
@@ -126,6 +132,9 @@ impl<'a> AdapterFields<'a> {
             scale,
             base_model: info.base_model(),
             base_revision: info.base_revision(),
+            family: info.family(),
+            components: info.components(),
+            trigger_words: info.trigger_words(),
         }
     }
 }

@@ -4,9 +4,9 @@
 //! however small its update. So a grid stays unless a value is over half a step past its ends, or
 //! a gain has made half of it enough.
 
-use super::Zeros;
 use super::grid::Grid;
 use super::scales::Wish;
+use super::{Scales, Zeros};
 
 /// The least and the greatest value of each cell of a grid. Each range holds zero, as each grid does.
 pub struct Ranges {
@@ -46,8 +46,10 @@ impl Ranges {
         for (cell, scale) in scales.iter().enumerate() {
             let (extent, size, mut zero) = (extent(cell), scale.abs(), zero_of(cell));
             let [below, above] = extent;
-            let is_coarse =
-                self.may_be_smaller && below + above > 0.0 && fits(extent, size / 2.0, zero);
+            let is_coarse = self.may_be_smaller
+                && old.weight.scales != Scales::One
+                && below + above > 0.0
+                && fits(extent, size / 2.0, zero);
             if fits(extent, size, zero) && !is_coarse {
                 continue;
             }

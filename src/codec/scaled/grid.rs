@@ -25,6 +25,9 @@ pub struct Grid<'a> {
 
 /// The bytes that an update may change for some rows of cells.
 pub(super) fn places(weight: &Scaled, rows: &Range<usize>) -> Vec<(Role, Range<usize>)> {
+    if weight.scales == Scales::One {
+        return Vec::new();
+    }
     let width = weight.cells.shape(weight.matrix())[1];
     let row_bytes = width * weight.scales.dtype().bits() / 8;
     let mut places = vec![(Role::Scales, rows.start * row_bytes..rows.end * row_bytes)];
@@ -74,6 +77,12 @@ impl<'a> Grid<'a> {
     }
 
     pub fn write(&self, write: Write) -> Result<()> {
+        ensure!(
+            self.weight.scales != Scales::One
+                || self.scales.values.iter().all(|scale| *scale == 1.0),
+            NotFinite,
+            "a result overflows FP8, which has no scale in this model and ends at 448; check the adapter's scale"
+        );
         let width = self.weight.cells.shape(self.weight.matrix())[1];
         for (role, place) in places(self.weight, &self.rows) {
             let bytes = match (role, &self.scales.nested, self.weight.zeros) {

@@ -64,6 +64,8 @@ enum Scales {
     Largest,
     /// Bytes that are codes themselves. This many share a scale of their own.
     Nested(u32),
+    /// None is stored, and all are 1.
+    One,
 }
 
 /// How zero points are stored.

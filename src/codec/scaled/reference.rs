@@ -112,12 +112,13 @@ fn scales<'a>(
     part: impl Fn(Role) -> &'a Stored,
     cells: Range<usize>,
 ) -> Result<Vec<f64>> {
-    let stored = part(Role::Scales);
+    let stored = part(if weight.scales == Scales::One { Role::Codes } else { Role::Scales });
     Ok(match weight.scales {
         Scales::PowersOfTwo(DType::U8 | DType::F8E8M0) => {
             stored.read_range(cells)?.into_iter().map(e8m0).collect()
         }
         Scales::Floats(_) | Scales::PowersOfTwo(_) => read_floats(stored, cells)?,
+        Scales::One => vec![1.0; cells.len()],
         Scales::Largest => read_floats(stored, cells)?.iter().map(|size| size / 127.0).collect(),
         Scales::Nested(size) => {
             let (size, state) = (size as usize, part(Role::State));

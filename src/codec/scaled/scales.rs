@@ -40,7 +40,7 @@ impl Scales {
     pub(super) fn dtype(self) -> DType {
         match self {
             Self::Floats(dtype) | Self::PowersOfTwo(dtype) => dtype,
-            Self::Largest => DType::F32,
+            Self::Largest | Self::One => DType::F32,
             Self::Nested(_) => DType::U8,
         }
     }
@@ -83,6 +83,9 @@ impl Stored {
 
     pub fn read(weight: &Scaled, read: Read, cells: Range<usize>) -> Result<Self> {
         let (format, size) = (weight.scales, weight.scales.dtype().bits() / 8);
+        if format == Scales::One {
+            return Ok(Self { values: vec![1.0; cells.len()], ..Self::blank(format, cells.len()) });
+        }
         let bytes = weight.read(read, Role::Scales, cells.start * size..cells.end * size)?;
         let Scales::Nested(size) = format else {
             let mut values = floats(format.dtype(), &bytes)?;
@@ -139,7 +142,7 @@ impl Stored {
                 f32::from_bits((size.to_bits() + 0x7f_ffff) & 0x7f80_0000)
             }
             Scales::Largest => size * 127.0,
-            Scales::Floats(_) | Scales::Nested(_) => size,
+            Scales::Floats(_) | Scales::Nested(_) | Scales::One => size,
         };
         let sign = u16::from(self.values[cell] < 0.0) << 15;
         let mut put = |bytes: &[u8], value: f32| {

@@ -18,6 +18,7 @@ use crate::catalog::{Catalog, Entry};
 use crate::codec::ggml;
 use crate::common::error::{ErrorKind, Result, ensure, error, printable};
 use crate::common::part::Part;
+use crate::family::diffusion;
 use crate::io::gguf::metadata::{ARCHITECTURE, Metadata};
 use crate::io::gguf::{self, Header};
 use crate::io::header::Stored;
@@ -154,11 +155,6 @@ fn read(path: &Path) -> Result<Checkpoint> {
         InvalidCheckpoint,
         "{shown} is an adapter and not a model; are the model and the adapter the wrong way round?"
     );
-    ensure!(
-        metadata.text(ARCHITECTURE).is_some(),
-        InvalidCheckpoint,
-        "{shown} does not state {ARCHITECTURE}, so it is not a model; give the model's own GGUF file"
-    );
     let all = || files.iter().flat_map(|file| &file.tensors);
     let tensors: BTreeMap<_, _> = all().map(|(it, _)| (it.name.clone(), it.clone())).collect();
     let stated = metadata.count(SPLIT_TENSORS).filter(|_| files.len() > 1);
@@ -185,6 +181,12 @@ fn read(path: &Path) -> Result<Checkpoint> {
         provenance: Arc::new(Provenance { name, record }),
         folder: None,
     };
+    // stable-diffusion.cpp writes no metadata.
+    ensure!(
+        metadata.text(ARCHITECTURE).is_some() || diffusion::is_model(&catalog),
+        InvalidCheckpoint,
+        "{shown} does not state {ARCHITECTURE}, so it is not a model; give the model's own GGUF file"
+    );
     tracing::debug!(?path, files = files.len(), tensors = tensors.len(), "opened a checkpoint");
     Ok(Checkpoint {
         catalog,

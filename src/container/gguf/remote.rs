@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use super::locate::{are_of_one_model, model_name};
-use crate::common::error::{Result, bail};
+use crate::common::error::{Result, bail, ensure};
 use crate::common::words::listed;
 
 /// The first file of each model or adapter among these sorted paths.
@@ -14,8 +14,18 @@ pub fn first_files(paths: &[String]) -> Vec<&String> {
 }
 
 /// All the parts of the one model that `choice` names, in order. It is a file's path, or a tag such
-/// as `Q4_K_M` with which a file's name ends.
+/// as `Q4_K_M` with which a file's name ends. The path may be that of a safetensors file too.
 pub fn choose(id: &dyn Display, choice: &str, paths: &[String]) -> Result<Vec<String>> {
+    if choice.ends_with(".safetensors") {
+        let mut all = paths.iter().filter(|path| path.ends_with(".safetensors"));
+        ensure!(
+            all.any(|path| path == choice),
+            NotFound,
+            "{id} names no file of the repository; put one of these after the colon: {}",
+            listed(paths.iter().filter(|path| path.ends_with(".safetensors")))
+        );
+        return Ok(vec![choice.into()]);
+    }
     let tag = choice.to_lowercase();
     let has_tag = |path: &&String| {
         let name = model_name(path).unwrap_or_default().to_lowercase();

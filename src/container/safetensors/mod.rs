@@ -5,7 +5,7 @@ mod locate;
 #[cfg(feature = "hub-client")]
 pub(super) mod remote;
 mod shards;
-mod side;
+pub(super) mod side;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -80,7 +80,7 @@ fn is_part(relative: &Path) -> bool {
     files::is_standard(relative) || relative.to_str().is_some_and(locate::is_usual_name)
 }
 
-fn read_header(input: &Arc<Input>) -> Result<Header> {
+pub fn read_header(input: &Arc<Input>) -> Result<Header> {
     header::read(input, ErrorKind::InvalidCheckpoint)
 }
 

@@ -55,7 +55,7 @@ pub fn side_files(names: &[String]) -> (Vec<String>, Vec<String>) {
 }
 
 /// The start of a shard up to its values. If that makes no sense, opening it will say so.
-fn outline(_: &str, len: u64, first_bytes: FirstBytes) -> Result<(Vec<u8>, u64)> {
+pub fn outline(_: &str, len: u64, first_bytes: FirstBytes) -> Result<(Vec<u8>, u64)> {
     let start = first_bytes(len.min(1 << 16))?;
     let header = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
     match header.filter(|header| *header <= limits::HEADER_BYTES).map(|header| 8 + header) {

@@ -18,6 +18,12 @@ use crate::io::json::{self, Object};
 use crate::io::staging::Kind;
 use crate::record;
 
+/// How the keys begin under which image tools keep a hash of the file's tensors.
+const HASHES: [&str; 3] = ["modelspec.hash_", "sshs_model_hash", "sshs_legacy_hash"];
+
+/// Where ComfyUI lists the layers that are quantized.
+const QUANTIZED_LAYERS: &str = "_quantization_metadata";
+
 pub fn lay_out(
     checkpoint: &Checkpoint,
     kind: Kind,
@@ -60,9 +66,15 @@ pub fn lay_out(
     let mut output = Output { kind, shards: Vec::new(), places: HashMap::new(), side };
     for (name, mut parts) in contents {
         parts.sort_by_key(|(offset, _)| *offset);
-        let parts = parts.into_iter().map(|(_, part)| part).collect();
+        let parts: Vec<_> = parts.into_iter().map(|(_, part)| part).collect();
         let base = headers.get(name);
         let mut metadata = base.map(|base| base.metadata.clone()).unwrap_or_default();
+        if changed_shards.contains(name) {
+            if parts.iter().all(|part| part.dtype.bits() > 8) {
+                metadata.remove(QUANTIZED_LAYERS);
+            }
+            metadata.retain(|key, _| !HASHES.iter().any(|start| key.starts_with(start)));
+        }
         if let Some(record) = record {
             set_record(&mut metadata, (holder == Some(name)).then_some(record));
         }

@@ -70,7 +70,7 @@ fn loaded_among(files: &[String]) -> Option<&'static str> {
 }
 
 /// Describes a shard as the safetensors file that is to take its place.
-fn read_header(input: &Arc<Input>) -> Result<Header> {
+pub fn read_header(input: &Arc<Input>) -> Result<Header> {
     let Some(mut tensors) = torch::read_shard(input)? else {
         damage::check_is_fetched(input.path(), ErrorKind::InvalidCheckpoint)?;
         let path = input.path().display();
@@ -99,23 +99,28 @@ impl Opened for Renamed {
 
     fn lay_out(&self, checkpoint: &Checkpoint, fused: Fused) -> Result<Output> {
         let mut output = self.0.lay_out(checkpoint, fused)?;
-        let index = output.side.object(TORCH_INDEX.as_ref());
         // Absent shards count, so that the stages of one model agree on every name.
-        let (all, is_sharded) = (&checkpoint.shards, index.is_some());
+        let (all, is_sharded) =
+            (&checkpoint.shards, output.side.files.contains_key(Path::new(TORCH_INDEX)));
         let renamed = |old: &str| {
             let (number, count) = (all.partition_point(|it| **it < *old) + 1, all.len());
             let shard = format!("model-{number:05}-of-{count:05}.safetensors");
             if is_sharded { shard } else { SINGLE_FILE.into() }
         };
-        output.shards.iter_mut().for_each(|shard| shard.name = renamed(&shard.name));
-        if let Some(mut index) = index {
-            let places = index.get_mut("weight_map").and_then(Value::as_object_mut);
-            for shard in places.into_iter().flat_map(|places| places.values_mut()) {
-                *shard = renamed(shard.as_str().unwrap_or_default()).into();
-            }
-            output.side.files.remove(Path::new(TORCH_INDEX));
-            output.side.rewrite(INDEX.as_ref(), &index);
-        }
+        rename(&mut output, [TORCH_INDEX, INDEX], renamed);
         Ok(output)
+    }
+}
+
+/// Gives the shards of a result new names, and likewise its index, if it has one.
+pub fn rename(output: &mut Output, [old, new]: [&str; 2], renamed: impl Fn(&str) -> String) {
+    output.shards.iter_mut().for_each(|shard| shard.name = renamed(&shard.name));
+    if let Some(mut index) = output.side.object(old.as_ref()) {
+        let places = index.get_mut("weight_map").and_then(Value::as_object_mut);
+        for shard in places.into_iter().flat_map(|places| places.values_mut()) {
+            *shard = renamed(shard.as_str().unwrap_or_default()).into();
+        }
+        output.side.files.remove(Path::new(old));
+        output.side.rewrite(new.as_ref(), &index);
     }
 }

@@ -39,6 +39,7 @@ pub const SPEC: Spec = Spec {
     older_file: None,
     conventions: Conventions {
         framework: Framework::Transformers,
+        names_components: false,
         names_converted_tensors: false,
         shares_tied_table: false,
         defines_conv1d_merge: true,

@@ -19,6 +19,7 @@ pub const SPEC: Spec = Spec {
     }),
     conventions: Conventions {
         framework: Framework::MlxLm,
+        names_components: false,
         names_converted_tensors: true,
         shares_tied_table: true,
         defines_conv1d_merge: false,

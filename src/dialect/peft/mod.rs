@@ -6,7 +6,7 @@ mod site;
 mod tinker;
 mod write;
 
-pub use read::ROLES;
+pub use read::{DEFAULT_ALPHA, ROLES};
 
 use super::{Conventions, OlderFile, Spec};
 use crate::family::Framework;
@@ -17,6 +17,7 @@ pub const SPEC: Spec = Spec {
     older_file: Some(OlderFile { name: "adapter_model.bin", refusal: None }),
     conventions: Conventions {
         framework: Framework::Transformers,
+        names_components: false,
         names_converted_tensors: false,
         shares_tied_table: false,
         defines_conv1d_merge: true,

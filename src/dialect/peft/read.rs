@@ -22,7 +22,7 @@ use crate::update::module::{Module, expect_shape};
 use crate::update::target::{Change, Experts, Frame, Target};
 
 /// What PEFT takes alpha to be if a config does not state it.
-const DEFAULT_ALPHA: f64 = 8.0;
+pub const DEFAULT_ALPHA: f64 = 8.0;
 
 pub const ROLES: Roles = Roles {
     find: |part| KINDS.iter().flat_map(|kind| kind.tensors).copied().find(|role| *role == part),

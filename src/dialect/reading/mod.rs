@@ -97,11 +97,7 @@ impl<'a> Reading<'a> {
         let Self { settings, scale_source, mut methods, is_scaled, mut targets, problems } = self;
         problems.finish()?;
         let mut warnings = settings.warnings.clone();
-        if is_untrained(&targets) {
-            let why =
-                "every update is zero, so the adapter is untrained or was saved before training";
-            warnings.push(why.into());
-        }
+        warnings.extend(untrained(&targets));
         if scale_source == ScaleSource::Default && is_scaled {
             let is_plain = whole.is_empty() && methods.iter().eq([&Method::Lora]);
             warnings.push(missing_alpha(settings, is_plain));
@@ -175,12 +171,13 @@ fn zero_scale(targets: &[Target]) -> Option<String> {
     ))
 }
 
-/// Whether there are updates, and none of them changes anything.
-fn is_untrained(targets: &[Target]) -> bool {
+/// A warning if there are updates, and none of them changes anything.
+pub fn untrained(targets: &[Target]) -> Option<String> {
     let mut answers = targets.iter().filter_map(|target| match &target.change {
         Change::Update(update, _) => update.is_untrained(),
         Change::Experts(experts) => Some(experts.b.is_zero()),
         Change::Saved { .. } => None,
     });
-    answers.next() == Some(true) && answers.all(|is_untrained| is_untrained)
+    let why = "every update is zero, so the adapter is untrained or was saved before training";
+    (answers.next() == Some(true) && answers.all(|is_untrained| is_untrained)).then(|| why.into())
 }

@@ -21,6 +21,8 @@ pub enum ScaleSource {
     /// Neither gives one. Alpha is then 8 if the adapter has a PEFT config, as it is in PEFT.
     /// Otherwise the scale is 1.
     Default,
+    /// A tensor beside each module's factors, as kohya's scripts save it.
+    Tensors,
 }
 
 impl fmt::Display for ScaleSource {
@@ -29,6 +31,7 @@ impl fmt::Display for ScaleSource {
             Self::Config => "the config",
             Self::Header => "the file's header",
             Self::Default => "the default",
+            Self::Tensors => "the alpha of each module",
         })
     }
 }

@@ -4,6 +4,7 @@ use super::expert_layouts::ExpertLayouts;
 use super::per_module::PerModule;
 use super::selection::Selection;
 use crate::dialect::Dialect;
+use crate::family::diffusion::Family;
 use crate::family::gguf::Architecture;
 use crate::io::pattern::Suffixes;
 use crate::update::kinds::{Method, Reader};
@@ -59,6 +60,9 @@ pub struct Hints {
     pub class: Option<String>,
     /// The architecture whose order of rows the factors have, if llama.cpp converted them.
     pub converted_to: Option<&'static Architecture>,
+    /// The family of image models that the file's header names, and the words that it says to prompt with.
+    pub stated_family: Option<Family>,
+    pub trigger_words: Vec<String>,
     pub base_model: Option<String>,
     pub revision: Option<String>,
 }

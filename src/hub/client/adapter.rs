@@ -14,6 +14,13 @@ use crate::dialect::Dialect;
 use crate::plan::side::unused;
 use crate::update::module::CONFIG;
 
+/// Whether a repository's names show an adapter.
+pub fn is_in(snapshot: &Snapshot) -> bool {
+    let is_model = [config::FILE, config::PIPELINE_FILE].iter().any(|file| snapshot.has(file));
+    snapshot.has(CONFIG)
+        || (!is_model && Dialect::ALL.iter().any(|it| snapshot.has(it.spec().weights_file)))
+}
+
 /// An adapter's config, its weights in one form, and every file that would be read beside a local one.
 pub fn files(snapshot: &Snapshot) -> Result<Vec<String>> {
     let names = snapshot.names();
@@ -57,7 +64,9 @@ fn weights(snapshot: &Snapshot, mut top: Vec<String>) -> Result<Vec<String>> {
     top.retain(|name| name.ends_with(".safetensors"));
     if !usual.is_empty() {
         Ok(usual)
-    } else if snapshot.has(config::FILE) && !snapshot.has(CONFIG) {
+    } else if (snapshot.has(config::FILE) || snapshot.has(config::PIPELINE_FILE))
+        && !snapshot.has(CONFIG)
+    {
         bail!(
             InvalidAdapter,
             "{id} is a model and not an adapter; are the model and the adapter the wrong way round?"
@@ -69,7 +78,7 @@ fn weights(snapshot: &Snapshot, mut top: Vec<String>) -> Result<Vec<String>> {
     } else {
         bail!(
             InvalidAdapter,
-            "{id} has no adapter at its top; fetch it with `hf download`, and give the folder or file that you mean"
+            "{id} has no adapter at its top; add a colon and the path of a safetensors file in it, or fetch it with `hf download`, and give the folder or file that you mean"
         );
     }
 }

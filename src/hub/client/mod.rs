@@ -27,7 +27,7 @@ use crate::common::words::listed;
 use crate::container::remote::{self, Selection};
 use crate::container::tokenizer::{ENCODING, Tokenizer};
 use crate::container::{self, files};
-use crate::update::module::CONFIG;
+
 use cache::Cache;
 use fault::Fault;
 use http::Remote;
@@ -136,7 +136,7 @@ impl Hub {
             return Ok(file);
         }
         let folder = match need {
-            Need::Either if !snapshot.has(CONFIG) => self.model(&snapshot, need),
+            Need::Either if !adapter::is_in(&snapshot) => self.model(&snapshot, need),
             Need::Adapter | Need::Either => snapshot.complete(&adapter::files(&snapshot)?),
             Need::Weights(_) | Need::Headers | Need::SideFiles => self.model(&snapshot, need),
         }?;

@@ -26,8 +26,8 @@ pub fn outline(
     let folder = TempDir::with_prefix("lorafuse-").map_err(failed)?;
     for name in names.iter().map(AsRef::as_ref).filter(|name| snapshot.has(name)) {
         let path = folder.path().join(name);
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
         if snapshot.has_right_size(name) == Some(true) {
-            path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
             let cached = fs::canonicalize(snapshot.folder.join(name));
             cached.and_then(|cached| symlink(cached, path)).map_err(failed)?;
         } else if let Some(of_shard) = of_shard {

@@ -22,7 +22,8 @@ const MAGIC: &[u8; 4] = b"GGUF";
 const VERSION: u32 = 3;
 const ALIGNMENT: &str = "general.alignment";
 const USUAL_ALIGNMENT: u64 = 32;
-const AXES: u32 = 4;
+/// ggml has four, and the files of video models have a convolution with one more.
+const AXES: u32 = 5;
 
 /// One entry of the table of tensors.
 #[derive(Clone, Debug)]

@@ -89,7 +89,10 @@ pub fn export(
 pub fn write_side_files(plan: &Plan, checkpoint: &Checkpoint, folder: &Path) -> Result<()> {
     plan.check_base(checkpoint.catalog())?;
     let mut side = side::files(plan, checkpoint)?;
-    side.files.extend(plan.config.text().map(|it| (config::FILE.into(), Content::Text(it.into()))));
+    // A pipeline's config stands for its index, which is among the files already.
+    let text =
+        plan.config.text().filter(|_| !side.files.contains_key(Path::new(config::PIPELINE_FILE)));
+    side.files.extend(text.map(|it| (config::FILE.into(), Content::Text(it.into()))));
     side.write(folder)
 }
 
@@ -169,6 +172,7 @@ impl<'a> Export<'a> {
     pub fn stage(&self, proceed: &dyn Fn() -> Result<()>) -> Result<(Staging<'_>, Shared)> {
         let proceed = || self.options.proceed().and_then(|()| proceed());
         let staging = Staging::begin(&self.destination)?;
+        writer::create_folders(staging.folder(), &self.output)?;
         if let Some(cloner) = disk::CLONER {
             let clones = Clones::make(self.checkpoint, &self.output, staging.folder(), cloner)?;
             self.clones.get_or_init(|| clones);

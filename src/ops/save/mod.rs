@@ -2,6 +2,7 @@
 
 mod base;
 mod card;
+mod diffusion;
 mod gather;
 mod gguf;
 mod naming;
@@ -104,6 +105,17 @@ pub fn save(
         "renames are checked against the base; give it with {}",
         model_for_saving()
     );
+    if dialect.conventions().names_components {
+        return diffusion::save(members, info, folder, dialect, options);
+    }
+    for Member { contents, .. } in members {
+        ensure!(
+            !contents.dialect.conventions().names_components,
+            Unsupported,
+            "{} is for an image or video model, and cannot be saved for {dialect}; save it for kohya or diffusers",
+            contents.label()
+        );
+    }
     let Some(describe_files) = dialect.spec().write else {
         return gguf::save(members, info, folder, options);
     };

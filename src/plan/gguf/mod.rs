@@ -23,6 +23,7 @@ use crate::codec::describe;
 use crate::common::error::{Problems, Result, ensure, error};
 use crate::common::part::Shape;
 use crate::common::{limits, names};
+use crate::family::diffusion;
 use crate::family::gguf::{self, Architecture, Change, EMBEDDING, HEAD, Origin};
 use crate::family::transform::Expert;
 use effects::Place;
@@ -41,7 +42,9 @@ pub struct Original {
 impl Original {
     /// `None` if the base is not a GGUF model.
     pub fn of(base: &Catalog) -> Result<Option<Self>> {
-        let Some(name) = gguf::stated(&base.config) else { return Ok(None) };
+        // A denoiser keeps its names and its rows.
+        let stated = gguf::stated(&base.config).filter(|_| !diffusion::is_model(base));
+        let Some(name) = stated else { return Ok(None) };
         let architecture = Architecture::named(name)?;
         ensure!(
             base.is_whole,

@@ -1,15 +1,18 @@
 //! Finds, for every target of every adapter, the weight of the base that it changes.
 
 mod block;
+pub mod components;
 pub mod effect;
 pub mod experts;
 pub mod form;
 pub mod layout;
 mod misfits;
+mod moved;
 pub mod pieces;
 pub mod rename;
 pub mod resolve;
 pub mod root;
+pub mod views;
 
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -22,9 +25,11 @@ use crate::codec::{is_quantized, weight_of};
 use crate::common::error::{Error, Problems, Result, bail, ensure};
 use crate::common::names;
 use crate::family::conversion::LoadedFrom;
+use crate::family::diffusion;
 use crate::family::rescaled::{self, Layer, Rescaled};
 use crate::family::roles;
 use crate::update::target::{Change, Frame, Presence, Target};
+use components::{Components, Located};
 pub use effect::Effect;
 use effect::Region;
 use experts::Placer;
@@ -80,8 +85,16 @@ impl Placing<'_> {
     pub fn place(&mut self, members: &[Member], problems: &mut Problems) -> Placements {
         let (mut placements, catalog) = (Placements::new(), self.index.catalog);
         let form = FormGuard::of(catalog);
+        let components = OnceCell::new();
         for (number, Member { contents, .. }) in members.iter().enumerate() {
-            let errors = match root::resolver(self.index, self.renames, contents) {
+            let components = self
+                .is_for_components(contents)
+                .then(|| components.get_or_init(|| Components::of(catalog)));
+            let resolver = match components {
+                Some(_) => Ok(self.index.resolver()),
+                None => root::resolver(self.index, self.renames, contents),
+            };
+            let errors = match resolver {
                 Ok(resolver) => {
                     let without_renames = Resolver { renames: &[], ..resolver.clone() };
                     let adapter = Matching {
@@ -93,7 +106,10 @@ impl Placing<'_> {
                         rescaled: Rescaled::of(&catalog.config, resolver.framework),
                         rows: OnceCell::new(),
                     };
-                    self.place_adapter(&adapter, &mut placements)
+                    match components {
+                        Some(all) => self.place_in_components(all, &adapter, &mut placements),
+                        None => self.place_adapter(&adapter, &mut placements),
+                    }
                 }
                 Err(error) => vec![error],
             };
@@ -110,6 +126,46 @@ impl Placing<'_> {
             problems.keep(check_replacement(key, placed, members));
         }
         placements
+    }
+
+    /// Whether an adapter's paths are looked up among the components of an image model. PEFT's are not
+    /// if they are the base's own, as it then needs no more than a language model does.
+    fn is_for_components(&self, adapter: &Contents) -> bool {
+        let (conventions, catalog) = (adapter.dialect.conventions(), self.index.catalog);
+        let is_own = |target: &Target| {
+            target.presence != Presence::Required
+                || catalog.has(&rename::apply(self.renames, &target.path()))
+        };
+        conventions.names_components
+            || (!conventions.names_converted_tensors
+                && diffusion::is_model(catalog)
+                && !adapter.targets.iter().all(is_own))
+    }
+
+    fn place_in_components(
+        &mut self,
+        components: &Components,
+        adapter: &Matching,
+        placements: &mut Placements,
+    ) -> Vec<Error> {
+        let contents = adapter.contents;
+        let located = match components.locate(self.renames, contents) {
+            Ok(located) => located,
+            Err(error) => return vec![error],
+        };
+        self.warnings.extend(components.warnings(contents, self.index.catalog));
+        let mut place = |Located { target, view, .. }: &Located| {
+            let mut effects = Vec::new();
+            for piece in &view.pieces {
+                adapter.form.check(contents, target, &piece.key)?;
+                self.check_tensor(adapter, target, &piece.key)?;
+                if let Some(effect) = self.on_tensor(contents, target, &piece.key)? {
+                    effects.push((piece.key.clone(), moved::onto(piece, view, target, effect)?));
+                }
+            }
+            add(placements, adapter.number, &target.path(), effects)
+        };
+        located.iter().filter_map(|it| Some(place(it).err()?.about(&it.target.module))).collect()
     }
 
     fn place_adapter(&mut self, adapter: &Matching, placements: &mut Placements) -> Vec<Error> {

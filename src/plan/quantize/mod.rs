@@ -14,6 +14,7 @@ use crate::catalog::Catalog;
 use crate::codec;
 use crate::common::error::{Result, ensure};
 use crate::common::{limits, options};
+use crate::family::diffusion;
 use crate::io::json::Object;
 use tool::Tool;
 
@@ -89,6 +90,11 @@ pub fn apply(
 /// Refuses a base that is not a dense model with a config.
 fn check_base(catalog: &Catalog) -> Result<()> {
     let option = options::quantize();
+    ensure!(
+        !diffusion::is_model(catalog),
+        Unsupported,
+        "{option} knows the layers of language models only; drop it, and quantize the result with the tool that is to load it"
+    );
     let is_unstated = |field: &&str| catalog.config.all(field).is_empty();
     ensure!(
         catalog.config.metadata().is_none(),

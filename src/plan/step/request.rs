@@ -6,7 +6,7 @@ use crate::catalog::config::for_each_level;
 use crate::codec::{self, Storage};
 use crate::common::dtype::DType;
 use crate::common::error::{Result, ensure};
-use crate::common::names;
+
 use crate::common::options;
 use crate::family::gguf;
 use crate::io::json::Object;
@@ -150,19 +150,8 @@ impl Request {
                 let weights = steps.iter().map(|step| (&*step.name, step.to));
                 codec::config::record(weights, level, fields, changes);
             }
-            let Some(dtype) = self.dtype else { return };
-            let name = match dtype {
-                DType::F32 => "float32",
-                DType::F16 => "float16",
-                _ => "bfloat16",
-            };
-            for field in ["dtype", "torch_dtype"] {
-                if let Some(value) =
-                    fields.get_mut(field).filter(|value| value.is_string() && *value != name)
-                {
-                    *value = name.into();
-                    changes.push(format!("{} = {name}", names::join(level, field)));
-                }
+            if let Some(dtype) = self.dtype {
+                codec::config::set_dtype(dtype, level, fields, changes);
             }
         });
     }

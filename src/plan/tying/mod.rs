@@ -14,6 +14,7 @@ use crate::catalog::Catalog;
 use crate::codec::describe;
 use crate::common::names;
 use crate::family::architecture::{Architecture, Submodel};
+use crate::family::diffusion;
 use crate::family::pattern::Pattern;
 use crate::family::roles;
 pub use crate::family::ties::FLAG;
@@ -128,6 +129,9 @@ impl Ties {
     /// The same, for a caller that has the index of the base's names.
     pub fn indexed(index: &Index) -> Self {
         let (catalog, config) = (index.catalog, &index.catalog.config);
+        if diffusion::is_model(catalog) {
+            return Self { never_ties_head: true, ..Self::default() };
+        }
         let mut ties = Self { has_head: ties::is_named_as_having_head(config), ..Self::default() };
         if let Some(model) = index.model.as_ref().filter(|_| !ties::has_other_ties(config)) {
             let is_stated = config.names_class(model.whole().class_name);

@@ -12,6 +12,14 @@ pub struct Summand {
     pub scale: f64,
 }
 
+impl Summand {
+    /// `b` transposed, and `a`.
+    fn factors(&self, cache: &Cache) -> Result<(Dense, Dense)> {
+        let (b, a) = self.pair.read(false, cache)?;
+        Ok((b.transposed()?, a))
+    }
+}
+
 /// The scale that all terms have, or 1 if they differ. A config can state a common scale, so that
 /// the factors are saved without rounding.
 pub fn common_scale<'a>(mut terms: impl Iterator<Item = &'a Summand>) -> f64 {
@@ -44,7 +52,7 @@ pub fn concatenate(
     let [outputs, inputs] = check_alike(terms)?;
     let (mut all_b, mut all_a) = (Vec::new(), Vec::new());
     for term in terms {
-        let (b, a) = (term.pair.b.t().read(cache)?, term.pair.a.read(cache)?);
+        let (b, a) = term.factors(cache)?;
         let factor = term.scale / scale;
         all_b.extend(b.values.iter().map(|value| (f64::from(*value) * factor) as f32));
         all_a.extend(a.values);
@@ -64,7 +72,7 @@ pub fn concatenate(
 /// The squared norm of `b.a` is the sum of the element-wise product of `b'.b` and `a.a'`.
 pub fn square_norm(terms: &[Summand], cache: &Cache) -> Result<f64> {
     check_alike(terms)?;
-    let read = |term: &Summand| Ok((term.pair.b.t().read(cache)?, term.pair.a.read(cache)?));
+    let read = |term: &Summand| term.factors(cache);
     let factors: Vec<_> = terms.iter().map(read).collect::<Result<_>>()?;
     let rows = terms.iter().zip(&factors).flat_map(|(term, (b, a))| {
         (0..a.rows).map(move |row| (term.scale, b.row(row), a.row(row)))

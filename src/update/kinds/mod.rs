@@ -1,5 +1,7 @@
 //! One file for each kind of update, and the list of those that have tensors of their own.
 
+pub mod decomposed;
+pub mod difference;
 pub mod dora;
 mod ia3;
 mod loha;
@@ -60,6 +62,8 @@ pub enum Method {
     Tokens,
     /// Whole tensors are replaced or added.
     Whole,
+    /// A difference that is as large as its tensor is added.
+    Difference,
 }
 
 impl fmt::Display for Method {
@@ -72,6 +76,7 @@ impl fmt::Display for Method {
             Self::LoKr => "LoKr",
             Self::Tokens => "trainable tokens",
             Self::Whole => "whole tensors",
+            Self::Difference => "differences",
         })
     }
 }

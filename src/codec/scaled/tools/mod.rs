@@ -2,6 +2,7 @@
 
 mod awq;
 mod bitsandbytes;
+pub mod comfy;
 mod compressed_tensors;
 pub mod fp8;
 mod gpt_oss;
@@ -24,9 +25,10 @@ use crate::common::part::Shape;
 use crate::family::conv1d;
 use crate::io::json;
 
-pub const ALL: [&Tool; 6] = [
+pub const ALL: [&Tool; 7] = [
     &awq::TOOL,
     &bitsandbytes::TOOL,
+    &comfy::TOOL,
     &compressed_tensors::TOOL,
     &fp8::TOOL,
     &gpt_oss::TOOL,
@@ -102,7 +104,8 @@ impl<'a> Module<'a> {
     fn of(catalog: &'a Catalog, key: &'a str) -> Option<Self> {
         let (tool, settings) = of(catalog)?;
         let module = Self { catalog, tool, settings, stem: key.strip_suffix(tool.weight)? };
-        tool.marks.iter().any(|mark| module.has(mark)).then_some(module)
+        (tool.marks.iter().any(|mark| module.has(mark)) || comfy::is_bare(&module))
+            .then_some(module)
     }
 
     fn name(&self, ending: &str) -> String {

@@ -1,0 +1,76 @@
+//! FP8 as ComfyUI and other image tools store it: E4M3, with one scale for the whole tensor or, if the
+//! weight was simply cast, with none. No config describes it.
+
+use std::sync::Arc;
+
+use serde_json::json;
+
+use super::{Cells, Labels, Module, Piece, Role, Scaled, Scales, Tool};
+use crate::catalog::Catalog;
+use crate::catalog::config::Config;
+use crate::common::dtype::DType;
+use crate::common::error::{Result, ensure};
+
+const METHOD: &str = "comfy_fp8";
+const SCALES: [&str; 2] = [".scale_weight", ".weight_scale"];
+
+pub const TOOL: Tool = Tool {
+    name: METHOD,
+    methods: &[METHOD],
+    weight: ".weight",
+    endings: &[".weight", SCALES[0], SCALES[1]],
+    marks: &SCALES,
+    check: |_| Ok(()),
+    describe,
+    parts,
+};
+
+/// An image model, with a config that names this format if its tensors show it and it names no other.
+pub fn declared(catalog: Catalog) -> Catalog {
+    let is_sign = |key: &str| {
+        catalog.dtype(key) == Some(DType::F8E4M3) || SCALES.iter().any(|it| key.ends_with(it))
+    };
+    let is_stated =
+        ["quantization", "quantization_config"].iter().any(|it| !catalog.config.all(it).is_empty());
+    let Ok(fields) = catalog.config.fields() else { return catalog };
+    if is_stated || !catalog.names().any(is_sign) {
+        return catalog;
+    }
+    let mut fields = fields.cloned().unwrap_or_default();
+    fields.insert("quantization_config".into(), json!({"quant_method": METHOD}));
+    // The text stays the model's own, since no loader knows this method.
+    let text = catalog.config.text().unwrap_or("{}").into();
+    Catalog { config: Config::Parsed(Arc::new((text, fields))), ..catalog }
+}
+
+/// Whether a module is a matrix of this format that has no scale.
+pub(super) fn is_bare(module: &Module) -> bool {
+    module.tool.name == METHOD
+        && matches!(module.catalog.describe(&module.name(".weight")), Ok((DType::F8E4M3, [_, _])))
+}
+
+fn describe(module: &Module) -> Result<Scaled> {
+    let (dtype, _) = module.tensor(".weight")?;
+    let Some(at) = SCALES.iter().position(|ending| module.has(ending)) else {
+        return Ok(Scaled { scales: Scales::One, ..module.float8()? });
+    };
+    let (_, shape) = module.tensor(SCALES[at])?;
+    ensure!(
+        dtype == DType::F8E4M3 && shape.iter().all(|length| *length == 1),
+        Unsupported,
+        "it is {dtype} with scales of {shape:?}, and only F8_E4M3 with one scale can be decoded; {}",
+        super::UNQUANTIZED
+    );
+    let weight = module.with_scales(module.float8()?, SCALES[at])?;
+    Ok(Scaled {
+        cells: Cells::tiles(weight.rows as usize, weight.cols as usize),
+        labels: Labels { scales_name: at as u8, ..weight.labels },
+        ..weight
+    })
+}
+
+fn parts(weight: &Scaled) -> Vec<Piece> {
+    let codes = (Role::Codes, ".weight", weight.labels.codes, weight.matrix().into());
+    let scales = super::scales(weight, SCALES[usize::from(weight.labels.scales_name)]);
+    [codes].into_iter().chain((weight.scales != Scales::One).then_some(scales)).collect()
+}

@@ -1,0 +1,118 @@
+//! Some rows of an update, for a base that stores the adapted matrix as several tensors.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::factor::matrix::Matrix;
+use super::factor::pair::Left;
+use super::reference::{Blocks, Reference};
+use super::term::{Add, Block, Product, Term};
+use super::{Update, Usage};
+use crate::common::error::Result;
+
+#[derive(Debug)]
+pub struct Cut {
+    /// Each of its rows must depend on no other.
+    pub update: Arc<dyn Update>,
+    /// Of the stored rows.
+    pub rows: Range<usize>,
+    /// Whether those are the update's second axis.
+    pub transposed: bool,
+}
+
+fn shifted(rows: &Range<usize>, first: usize) -> Range<usize> {
+    first + rows.start..first + rows.end
+}
+
+impl Cut {
+    fn product(&self, product: Product, usage: Usage) -> Result<Product> {
+        let left = match &product.left {
+            Left::InFile(matrix) => Left::InFile(matrix.row_range(self.rows.clone())),
+            held @ Left::Held(_) => Left::Held(held.rows(self.rows.clone(), usage.cache)?),
+        };
+        Ok(Product { left, ..product })
+    }
+
+    fn products(&self, products: Vec<Product>, usage: Usage) -> Result<Vec<Product>> {
+        products.into_iter().map(|product| self.product(product, usage)).collect()
+    }
+
+    fn add(&self, add: Add) -> Add {
+        let first = self.rows.start;
+        Box::new(move |block| {
+            let (rows, products) = (shifted(&block.rows, first), block.products);
+            add(&mut Block { rows, products, cache: block.cache, sums: block.sums })
+        })
+    }
+}
+
+impl Update for Cut {
+    fn name(&self) -> &'static str {
+        self.update.name()
+    }
+
+    fn shape(&self) -> [Option<usize>; 2] {
+        let mut shape = self.update.shape();
+        shape[usize::from(self.transposed)] = Some(self.rows.len());
+        shape
+    }
+
+    fn rank(&self) -> Option<usize> {
+        self.update.rank()
+    }
+
+    fn tensor(&self) -> &Matrix {
+        self.update.tensor()
+    }
+
+    fn is_untrained(&self) -> Option<bool> {
+        self.update.is_untrained()
+    }
+
+    fn term(&self, usage: Usage) -> Result<Term> {
+        let own = |all: Vec<f32>| all[self.rows.clone()].to_vec();
+        Ok(match self.update.term(usage)? {
+            Term::Product(product) => Term::Product(self.product(product, usage)?),
+            Term::Rescaled { product, magnitudes, by_row, strength } => Term::Rescaled {
+                product: self.product(product, usage)?,
+                magnitudes: own(magnitudes),
+                by_row,
+                strength,
+            },
+            Term::RescaledSum { products, add, magnitudes, by_row, strength } => {
+                Term::RescaledSum {
+                    products: self.products(products, usage)?,
+                    add: self.add(add),
+                    magnitudes: own(magnitudes),
+                    by_row,
+                    strength,
+                }
+            }
+            gains @ Term::ColumnGains(_) => gains,
+            Term::PerBlock(products, add) => {
+                Term::PerBlock(self.products(products, usage)?, self.add(add))
+            }
+        })
+    }
+
+    fn reference<'a>(&'a self, usage: Usage<'a>, _: Blocks) -> Result<Reference<'a>> {
+        let change = self.update.reference(usage, &mut std::iter::empty())?;
+        Ok(Box::new(move |rows, old| change(shifted(&rows, self.rows.start), old)))
+    }
+
+    fn is_product(&self) -> bool {
+        self.update.is_product()
+    }
+
+    fn is_per_channel(&self) -> bool {
+        self.update.is_per_channel()
+    }
+
+    fn fits_transposed(&self, _: usize) -> bool {
+        false
+    }
+
+    fn weight_roundings(&self) -> u8 {
+        self.update.weight_roundings()
+    }
+}
