@@ -48,6 +48,11 @@ def peft(model: Path, adapter: Path) -> Exporter:
     return Exporter("PEFT `merge_and_unload`", command, [model, adapter])
 
 
+def diffusers(model: Path, adapter: Path) -> Exporter:
+    command: Command = [*PEERS, "diffusers-export", model, adapter]
+    return Exporter("diffusers `fuse_lora`", command, [model, adapter])
+
+
 def mlx_lm(model: Path, adapter: Path) -> Exporter:
     fuse = [sys.executable, "-m", "mlx_lm", "fuse"]
     command: Command = [*fuse, "--model", model, "--adapter-path", adapter, "--save-path"]

@@ -1,6 +1,6 @@
-"""What PEFT and mlx-lm do for the benchmark. Each job is run as a process of its own.
+"""What PEFT, diffusers and mlx-lm do for the benchmark. Each job is run as a process of its own.
 
-Imports are inside the jobs, so that neither tool pays for the other's.
+Imports are inside the jobs, so that no tool pays for another's.
 """
 
 import argparse
@@ -15,6 +15,19 @@ def peft_export(model: Path, adapter: Path, output: Path) -> None:
 
     base = AutoModelForCausalLM.from_pretrained(model, dtype="auto")
     PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(output)
+
+
+def diffusers_export(model: Path, adapter: Path, output: Path) -> None:
+    """The pipeline holds nothing but the FLUX transformer."""
+    import torch
+    from diffusers import FluxPipeline, FluxTransformer2DModel
+
+    transformer = FluxTransformer2DModel.from_pretrained(model, torch_dtype=torch.bfloat16)
+    pipeline = FluxPipeline(None, None, None, None, None, None, transformer)
+    pipeline.load_lora_weights(adapter, weight_name="pytorch_lora_weights.safetensors")
+    pipeline.fuse_lora()
+    pipeline.unload_lora_weights()
+    transformer.save_pretrained(output)
 
 
 def mlx_load(model: Path, adapter: Path | None) -> None:
@@ -40,10 +53,11 @@ def mlx_load(model: Path, adapter: Path | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     jobs = parser.add_subparsers(required=True)
-    export = jobs.add_parser("peft-export")
-    export.set_defaults(job=peft_export)
-    for name in ("model", "adapter", "output"):
-        export.add_argument(name, type=Path)
+    for tool, job in (("peft", peft_export), ("diffusers", diffusers_export)):
+        export = jobs.add_parser(f"{tool}-export")
+        export.set_defaults(job=job)
+        for name in ("model", "adapter", "output"):
+            export.add_argument(name, type=Path)
     load = jobs.add_parser("mlx-load")
     load.set_defaults(job=mlx_load)
     load.add_argument("model", type=Path)

@@ -56,7 +56,7 @@ def machine(work: Path) -> None:
 
 
 def peer_versions() -> None:
-    names = ("peft", "transformers", "torch", "mlx", "mlx-lm")
+    names = ("peft", "transformers", "torch", "mlx", "mlx-lm", "diffusers")
     try:
         paragraph(f"Peers: {', '.join(f'{name} {metadata.version(name)}' for name in names)}.")
     except metadata.PackageNotFoundError as error:

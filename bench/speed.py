@@ -10,6 +10,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
+import diffusion_sections
 import export_sections
 import factor_sections
 import gguf_sections
@@ -32,6 +33,7 @@ SECTIONS = {
     "stored": (stored_sections.stored, "binary"),
     "quantize": (export_sections.quantize, "binary"),
     "gguf": (gguf_sections.export, "binary"),
+    "diffusion": (diffusion_sections.export, "binary"),
     "reflink": (reflink_sections.reflink, "binary"),
     "factors": (factor_sections.factors, "binary"),
     "planning": (planning_sections.planning, "binary"),

@@ -6,7 +6,7 @@ use crate::catalog::config;
 use crate::common::error::{ErrorKind, Result, bail};
 use crate::container::Checkpoint;
 use crate::dialect::Dialect;
-use crate::family::diffusion;
+
 use crate::io::input::Input;
 use crate::io::{folder, gguf};
 use crate::record;
@@ -91,13 +91,12 @@ pub fn is_adapter(path: &Path) -> bool {
         if let Ok(header) = header {
             return gguf::is_adapter(&header.metadata);
         }
-        // So do the names in a safetensors file, if they show an image model.
-        if Checkpoint::open(path).is_ok_and(|model| diffusion::is_model(model.catalog())) {
-            return false;
-        }
-        let name = name(path);
-        return name.contains("adapter")
-            || (name.ends_with(".safetensors") && !name.starts_with("model"));
+        // A model in one safetensors file opens only if it has no factors.
+        let (name, is_model) =
+            (name(path), || Checkpoint::open(path).is_ok_and(|it| it.path() == path));
+        return (name.contains("adapter")
+            || (name.ends_with(".safetensors") && !name.starts_with("model")))
+            && !is_model();
     };
     let is_sign = |name: String| {
         name.contains("adapter")

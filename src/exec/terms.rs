@@ -9,10 +9,11 @@ use super::anchors;
 use super::backend::Backend;
 use super::worker::Worker;
 use crate::common::dtype::DType;
-use crate::common::error::Result;
+use crate::common::error::{Result, bail};
 use crate::mlx::Tensor;
 use crate::mlx::kernel::{Block, Format, Rounding, Terms};
-use crate::plan::step::Edit;
+use crate::plan::step::{Edit, Step};
+use crate::update::Joined;
 use crate::update::factor::dense::{Dense, add_scaled};
 use crate::update::factor::pair::Left;
 use crate::update::term::{self, Add, Product, Sums, Term};
@@ -28,6 +29,10 @@ impl Packed {
     fn new(worker: &Worker, left: Left, right: &Dense, scale: f32) -> Result<Self> {
         let rows: Vec<_> = right.values.chunks(right.cols).collect();
         Ok(Self { left, right: worker.backend.right_factor(&rows, right.cols)?, scale })
+    }
+
+    fn all(worker: &Worker, products: Vec<Product>) -> Result<Vec<Self>> {
+        products.into_iter().map(|it| Self::new(worker, it.left, &it.right, it.scale)).collect()
     }
 
     /// The terms that add these rows of the product, and nothing else.
@@ -96,6 +101,31 @@ fn sum_alone(
     Ok((sum, terms))
 }
 
+/// The sum of the squares of each column of an updated matrix that the base stores as several weights.
+fn joined_square_sums(worker: &Worker, edit: &Edit, joined: &Joined) -> Result<Vec<f64>> {
+    let cols = worker.step.cols;
+    let Term::RescaledSum { products, add, .. } =
+        joined.update.term(edit.usage(cols, worker.cache))?
+    else {
+        bail!(Unsupported, "{} cannot span several weights", joined.update.name());
+    };
+    let products = Packed::all(worker, products)?;
+    let (mut sums, mut first) = (vec![0.0; cols], 0);
+    for (key, storage, count) in &joined.weights {
+        let step = &Step::reading(key.clone(), *storage, [*count, cols].into(), cols);
+        step.from.check(cols).map_err(|error| error.within(key))?;
+        let terms = |rows: Range<usize>| {
+            Ok(sum_alone(worker, &products, &add, first + rows.start..first + rows.end)?.1)
+        };
+        let own = Worker { step, backend: worker.backend.for_step(step), ..*worker };
+        sums.iter_mut()
+            .zip(own.column_square_sums(0..*count, terms)?)
+            .for_each(|(sum, own)| *sum += own);
+        first += count;
+    }
+    Ok(sums)
+}
+
 /// The factors of a run of rows that have the same edits, ready for the run's blocks.
 pub struct Prepared<'a> {
     pending: Vec<(&'a Edit, Pending)>,
@@ -147,14 +177,16 @@ impl<'a> Prepared<'a> {
                     rights.push(right);
                 }
                 Term::RescaledSum { products, add, magnitudes, by_row, strength } => {
-                    let pack = |it: Product| Packed::new(worker, it.left, &it.right, it.scale);
-                    let products = products.into_iter().map(pack).collect::<Result<Vec<_>>>()?;
+                    let products = Packed::all(worker, products)?;
                     let rescaled = if by_row {
                         Rescaling::Rows(magnitudes, strength)
                     } else {
                         let terms =
                             |rows| Ok(sum_alone(worker, &products, &add, edit.own_rows(rows))?.1);
-                        let squares = worker.column_square_sums(edit.rows.clone(), terms)?;
+                        let squares = match edit.update.joined() {
+                            Some(joined) => joined_square_sums(worker, edit, joined)?,
+                            None => worker.column_square_sums(edit.rows.clone(), terms)?,
+                        };
                         let runs = squares.chunks(cols / magnitudes.len()).zip(magnitudes);
                         let each = runs.flat_map(|(run, magnitude)| {
                             std::iter::repeat_n(
@@ -170,8 +202,7 @@ impl<'a> Prepared<'a> {
                 }
                 Term::ColumnGains(gains) => add_col_gains(gains),
                 Term::PerBlock(products, add) => {
-                    let pack = |it: Product| Packed::new(worker, it.left, &it.right, it.scale);
-                    let products = products.into_iter().map(pack).collect::<Result<_>>()?;
+                    let products = Packed::all(worker, products)?;
                     pending.push((edit, Pending::PerBlock(products, add)));
                 }
             }

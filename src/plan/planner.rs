@@ -79,6 +79,7 @@ pub fn plan(
         (layout_guard.layout(), layout_guard.evidence().map(String::from));
     let mut placing = Placing {
         index: &index,
+        stored: if original.is_some() { named } else { catalog },
         renames: &options.renames,
         layout_guard: if original.is_some() { LayoutGuard::of(named) } else { layout_guard },
         // The converter has already turned any Conv1D weight into a linear layer's.

@@ -1,19 +1,17 @@
 //! Some rows of an update, for a base that stores the adapted matrix as several tensors.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use super::factor::matrix::Matrix;
 use super::factor::pair::Left;
 use super::reference::{Blocks, Reference};
 use super::term::{Add, Block, Product, Term};
-use super::{Update, Usage};
+use super::{Joined, Update, Usage};
 use crate::common::error::Result;
 
 #[derive(Debug)]
 pub struct Cut {
-    /// Each of its rows must depend on no other.
-    pub update: Arc<dyn Update>,
+    pub whole: Joined,
     /// Of the stored rows.
     pub rows: Range<usize>,
     /// Whether those are the update's second axis.
@@ -48,34 +46,35 @@ impl Cut {
 
 impl Update for Cut {
     fn name(&self) -> &'static str {
-        self.update.name()
+        self.whole.update.name()
     }
 
     fn shape(&self) -> [Option<usize>; 2] {
-        let mut shape = self.update.shape();
+        let mut shape = self.whole.update.shape();
         shape[usize::from(self.transposed)] = Some(self.rows.len());
         shape
     }
 
     fn rank(&self) -> Option<usize> {
-        self.update.rank()
+        self.whole.update.rank()
     }
 
     fn tensor(&self) -> &Matrix {
-        self.update.tensor()
+        self.whole.update.tensor()
     }
 
     fn is_untrained(&self) -> Option<bool> {
-        self.update.is_untrained()
+        self.whole.update.is_untrained()
     }
 
     fn term(&self, usage: Usage) -> Result<Term> {
-        let own = |all: Vec<f32>| all[self.rows.clone()].to_vec();
-        Ok(match self.update.term(usage)? {
+        let own =
+            |all: Vec<f32>, by_row| if by_row { all[self.rows.clone()].to_vec() } else { all };
+        Ok(match self.whole.update.term(usage)? {
             Term::Product(product) => Term::Product(self.product(product, usage)?),
             Term::Rescaled { product, magnitudes, by_row, strength } => Term::Rescaled {
                 product: self.product(product, usage)?,
-                magnitudes: own(magnitudes),
+                magnitudes: own(magnitudes, by_row),
                 by_row,
                 strength,
             },
@@ -83,7 +82,7 @@ impl Update for Cut {
                 Term::RescaledSum {
                     products: self.products(products, usage)?,
                     add: self.add(add),
-                    magnitudes: own(magnitudes),
+                    magnitudes: own(magnitudes, by_row),
                     by_row,
                     strength,
                 }
@@ -95,17 +94,21 @@ impl Update for Cut {
         })
     }
 
-    fn reference<'a>(&'a self, usage: Usage<'a>, _: Blocks) -> Result<Reference<'a>> {
-        let change = self.update.reference(usage, &mut std::iter::empty())?;
+    fn reference<'a>(&'a self, usage: Usage<'a>, weight: Blocks) -> Result<Reference<'a>> {
+        let change = self.whole.update.reference(usage, weight)?;
         Ok(Box::new(move |rows, old| change(shifted(&rows, self.rows.start), old)))
     }
 
     fn is_product(&self) -> bool {
-        self.update.is_product()
+        self.whole.update.is_product()
+    }
+
+    fn joined(&self) -> Option<&Joined> {
+        self.whole.update.spans_outputs().then_some(&self.whole)
     }
 
     fn is_per_channel(&self) -> bool {
-        self.update.is_per_channel()
+        self.whole.update.is_per_channel()
     }
 
     fn fits_transposed(&self, _: usize) -> bool {
@@ -113,6 +116,6 @@ impl Update for Cut {
     }
 
     fn weight_roundings(&self) -> u8 {
-        self.update.weight_roundings()
+        self.whole.update.weight_roundings()
     }
 }

@@ -17,7 +17,9 @@ pub mod term;
 
 use std::fmt::Debug;
 use std::panic::RefUnwindSafe;
+use std::sync::Arc;
 
+use crate::codec::Storage;
 use crate::common::error::Result;
 use factor::cache::Cache;
 use factor::matrix::Matrix;
@@ -52,6 +54,14 @@ impl Usage<'_> {
     }
 }
 
+/// An update of a matrix that the base stores as several weights.
+#[derive(Debug)]
+pub struct Joined {
+    pub update: Arc<dyn Update>,
+    /// The key, the storage and the number of rows of each of those weights, in order.
+    pub weights: Vec<(Arc<str>, Storage, usize)>,
+}
+
 /// A change to one weight. The methods that have a default describe what few kinds do.
 pub trait Update: Debug + Send + Sync + RefUnwindSafe {
     /// What messages call it.
@@ -74,6 +84,7 @@ pub trait Update: Debug + Send + Sync + RefUnwindSafe {
 
     /// The same change from its formula, in f64, for `verify`. This must share no arithmetic with
     /// [`term`](Self::term). `weight` yields the whole weight, for a kind that needs a first pass.
+    /// If the update is [`joined`](Self::joined), it yields the whole of that matrix.
     fn reference<'a>(&'a self, usage: Usage<'a>, weight: Blocks) -> Result<Reference<'a>>;
 
     /// Its factors and any magnitudes, if it is LoRA or DoRA, which are what can be saved again.
@@ -104,6 +115,11 @@ pub trait Update: Debug + Send + Sync + RefUnwindSafe {
     /// Whether the change to one output depends on the weights of the others.
     fn spans_outputs(&self) -> bool {
         false
+    }
+
+    /// The update that this one is some rows of, if it spans the outputs of several weights.
+    fn joined(&self) -> Option<&Joined> {
+        None
     }
 
     /// Whether its `in` counts a convolution's channels, and not channels times taps.

@@ -9,6 +9,7 @@ mod bridge;
 mod checkpoints;
 #[cfg(feature = "cli")]
 mod cli;
+mod diffusion;
 mod distributed;
 mod experts;
 mod export;

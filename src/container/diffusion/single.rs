@@ -56,7 +56,7 @@ impl Container for File {
         let catalog =
             Catalog { config: Config::Missing, folder: None, provenance, ..checkpoint.catalog };
         let opened = Box::new(Alone(checkpoint.opened));
-        let is_claimed = is_meant || diffusion::is_model(&catalog);
+        let is_claimed = is_alone || diffusion::is_model(&catalog);
         let catalog = codec::with_undeclared_fp8(catalog);
         Ok(is_claimed.then(|| Checkpoint { path: path.into(), catalog, opened, ..checkpoint }))
     }

@@ -190,6 +190,8 @@ const WAN_BLOCK: &[Rule] = rules! {
     "ffn.0" => "ffn.net.0.proj";
     "ffn.2" => "ffn.net.2";
     "norm3" => "norm2";
+    "before_proj" => "proj_in";
+    "after_proj" => "proj_out";
     "modulation" => "scale_shift_table";
 };
 

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use super::{ADAPTER, Options, SaveReport};
 use crate::adapter::info::AdapterInfo;
 use crate::adapter::{self, Member, ReadOptions};
+use crate::catalog::config::Config;
 use crate::catalog::{Catalog, Entry};
 use crate::codec;
 use crate::common::dtype::DType;
@@ -20,13 +21,13 @@ use crate::common::{limits, names, options};
 use crate::dialect::Dialect;
 use crate::dialect::diffusion::write;
 use crate::dialect::writing::{Factors, Gathered, Layer, Piece};
-use crate::family::diffusion::{Family, prefixes};
+use crate::family::diffusion::{Component, Family, prefixes};
 use crate::family::transform::Rows;
 use crate::io::header;
 use crate::io::staging::{Destination, Kind, Rule, Staging, disk};
 use crate::plan::place::components::{Components, Located};
 use crate::plan::place::rename;
-use crate::plan::place::views;
+use crate::plan::place::views::{self, Views};
 use crate::plan::side::unused;
 use crate::update::factor::matrix::Matrix;
 use crate::update::factor::pair::Pair;
@@ -103,7 +104,9 @@ pub fn save(
 fn gather(members: &[Member], tool: Dialect, options: &Options) -> Result<Gathered> {
     rename::check(&options.renames, members)?;
     let base = options.base.as_ref().map(|base| in_names_of(tool, base.catalog())).transpose()?;
-    let components = base.as_ref().map(Components::of);
+    let components = base.as_ref().map(|(base, all)| {
+        Components(all.iter().map(|it| Views::of(base, base, it.clone())).collect())
+    });
     let mut gathering =
         Gathering { tool, gathered: Gathered { scale: 1.0, ..Gathered::default() } };
     let mut problems = Problems::default();
@@ -127,17 +130,19 @@ fn gather(members: &[Member], tool: Dialect, options: &Options) -> Result<Gather
 }
 
 /// The base's names and shapes, with each component in the names that a tool uses for it.
-fn in_names_of(tool: Dialect, base: &Catalog) -> Result<Catalog> {
-    let (dense, mut entries) = (codec::checked_dense_view(base)?, Vec::new());
-    for views in Components::of(&dense).0 {
+fn in_names_of(tool: Dialect, base: &Catalog) -> Result<(Catalog, Vec<Component>)> {
+    let (dense, mut entries, mut all) = (codec::checked_dense_view(base)?, Vec::new(), Vec::new());
+    for views in Components::of(&dense, base).0 {
         let component = &views.component;
         let is_original =
             tool == Dialect::Kohya && component.family.is_some_and(Family::is_original_in_kohya);
         for (path, shape) in views.in_naming(is_original)? {
             entries.push((component.key(&path).into(), Entry::Known(DType::F32, shape)));
         }
+        all.push(Component { is_original, ..views.component });
     }
-    Ok(Catalog { entries: Arc::new(entries.into_iter().collect()), ..base.clone() })
+    let entries = Arc::new(entries.into_iter().collect());
+    Ok((Catalog { entries, config: Config::Missing, ..base.clone() }, all))
 }
 
 struct Gathering {

@@ -4,11 +4,13 @@ use std::ops::Range;
 
 use super::portion::Portion;
 use super::tolerance::{ARITHMETIC, Tolerance};
-use super::weight::{Weight, pieces};
+use super::weight::{Weight, joined_blocks, pieces};
 use crate::common::error::Result;
 use crate::common::extremes::{greater, largest};
+use crate::container::Checkpoint;
 use crate::exec::RunOptions;
 use crate::plan::step::Edit;
+
 use crate::update::factor::cache::Cache;
 use crate::update::reference::Product;
 
@@ -23,6 +25,7 @@ pub struct Context<'a> {
 pub struct Comparison<'a> {
     /// The base's key.
     pub name: String,
+    pub base: &'a Checkpoint,
     pub source: Weight<'a>,
     /// The base's tensor, if the source is an adapter's replacement for it.
     pub replaced: Option<Weight<'a>>,
@@ -185,8 +188,11 @@ impl Comparison<'_> {
             })
         };
         let references = self.edits.iter().map(|edit| {
-            let mut weight =
-                blocks().map(|block| block.map(|(rows, old)| (edit.own_rows(rows), old)));
+            let own = blocks().map(|block| block.map(|(rows, old)| (edit.own_rows(rows), old)));
+            let mut weight: Box<dyn Iterator<Item = _>> = match edit.update.joined() {
+                Some(joined) => Box::new(joined_blocks(self.base, joined, *cols)?),
+                None => Box::new(own),
+            };
             let usage = edit.usage(*cols, cache);
             let product = edit.update.plain_lora().map(|it| Product::new(it, usage.scale, usage));
             Ok((edit, edit.update.reference(usage, &mut weight)?, product.transpose()?))

@@ -196,6 +196,7 @@ impl<'a> Pairing<'a> {
         let rows = portion.as_ref().map_or(all, Portion::rows);
         let whole = Comparison {
             name: name.into(),
+            base,
             is_bystander: is_bystander(step),
             has_gained_one: was_converted
                 && mlx_conversion::adds_one(&base.catalog().config, name, &step.shape),

@@ -10,6 +10,7 @@ use crate::common::part::Shape;
 use crate::container::Checkpoint;
 use crate::exec::RunOptions;
 use crate::io::header::Stored;
+use crate::update::Joined;
 
 /// How many bytes or values are read at a time, where the caller does not ask for certain rows.
 const PIECE: usize = 1 << 18;
@@ -108,6 +109,23 @@ impl<'a> Weight<'a> {
         }
         Ok(values)
     }
+}
+
+/// All rows of a matrix that the base stores as several weights, a few at a time.
+pub fn joined_blocks<'a>(
+    base: &'a Checkpoint,
+    joined: &Joined,
+    cols: usize,
+) -> Result<impl Iterator<Item = Result<(Range<usize>, Vec<f64>)>> + use<'a>> {
+    let (mut all, mut first) = (Vec::new(), 0);
+    for (key, _, count) in &joined.weights {
+        all.push((Weight::open(base, key)?, first, *count));
+        first += count;
+    }
+    Ok(all.into_iter().flat_map(move |(weight, first, count)| {
+        pieces(0..count, weight.block_size() / cols)
+            .map(move |rows| Ok((first + rows.start..first + rows.end, weight.rows(rows, cols)?)))
+    }))
 }
 
 /// Divides a range into consecutive pieces of `size` elements, or of one element if `size` is zero.

@@ -39,8 +39,14 @@ struct Group<'a> {
 }
 
 impl<'a> Components<'a> {
-    pub fn of(catalog: &'a Catalog) -> Self {
-        Self(diffusion::components(catalog).into_iter().map(|it| Views::of(catalog, it)).collect())
+    /// `catalog` is the dense view of the base `stored`.
+    pub fn of(catalog: &'a Catalog, stored: &'a Catalog) -> Self {
+        Self(
+            diffusion::components(catalog)
+                .into_iter()
+                .map(|it| Views::of(catalog, stored, it))
+                .collect(),
+        )
     }
 
     fn all(&self) -> impl Iterator<Item = &Component> {

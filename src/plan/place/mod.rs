@@ -21,6 +21,7 @@ use std::sync::Arc;
 use super::stack::Stack;
 use crate::adapter::Member;
 use crate::adapter::contents::Contents;
+use crate::catalog::Catalog;
 use crate::codec::{is_quantized, weight_of};
 use crate::common::error::{Error, Problems, Result, bail, ensure};
 use crate::common::names;
@@ -54,6 +55,8 @@ pub type Placements = BTreeMap<Arc<str>, Vec<Placed>>;
 
 pub struct Placing<'a> {
     pub index: &'a Index<'a>,
+    /// The base as it is stored, where the index has the model that it was quantized from.
+    pub stored: &'a Catalog,
     pub renames: &'a [Rename],
     pub layout_guard: LayoutGuard<'a>,
     pub policy: Conv1dPolicy,
@@ -89,7 +92,7 @@ impl Placing<'_> {
         for (number, Member { contents, .. }) in members.iter().enumerate() {
             let components = self
                 .is_for_components(contents)
-                .then(|| components.get_or_init(|| Components::of(catalog)));
+                .then(|| components.get_or_init(|| Components::of(catalog, self.stored)));
             let resolver = match components {
                 Some(_) => Ok(self.index.resolver()),
                 None => root::resolver(self.index, self.renames, contents),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::effect::{Effect, Region};
 use super::views::{Piece, View};
 use crate::common::error::{Result, bail, ensure};
+use crate::update::Joined;
 use crate::update::converted::Reordered;
 use crate::update::cut::Cut;
 use crate::update::factor::pair::Pair;
@@ -44,16 +45,24 @@ pub fn onto(piece: &Piece, view: &View, target: &Target, effect: Effect) -> Resu
     if is_pointwise && view.shape.len() > 1 && has_one_tap(&view.shape[1..]) {
         frame = if view.shape.len() == 2 { Frame::Linear } else { Frame::Flat };
     }
+    // Such a weight is worked on as it is stored, where its rows are columns.
+    let is_turned = piece.storage.scaled().is_some_and(|it| it.untransposed().is_some());
+    ensure!(
+        !is_turned
+            || !(piece.is_swapped || (piece.take.is_some() && update.plain_lora().is_none())),
+        Unsupported,
+        "{path} has {}, which cannot be rearranged into {key} as {} stores it; use the unquantized model",
+        update.name(),
+        piece.storage
+    );
     if let Some(rows) = piece.take.clone() {
-        ensure!(
-            !update.spans_outputs(),
-            Unsupported,
-            "{path} has {}, whose norms run over several tensors of this base, such as {key}; use the base's single file in the original names, which has them as one",
-            update.name()
-        );
         update = match update.plain_lora().filter(|_| !transposed) {
             Some(pair) => Arc::new(Lora(Pair { b: pair.b.row_range(rows), ..pair.clone() })),
-            None => Arc::new(Cut { update, rows, transposed }),
+            None => {
+                let weights =
+                    view.pieces.iter().map(|it| (it.key.clone(), it.storage, it.rows)).collect();
+                Arc::new(Cut { whole: Joined { update, weights }, rows, transposed })
+            }
         };
     }
     if piece.is_swapped {

@@ -9,7 +9,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::catalog::Catalog;
-use crate::codec::describe;
+use crate::codec::{Storage, describe};
 use crate::common::error::{Result, bail, ensure};
 use crate::common::names;
 use crate::common::part::Shape;
@@ -21,6 +21,7 @@ const RESHAPED: &str = "comfy.gguf.orig_shape";
 /// A stored tensor that holds all or a part of the tensor that an adapter names.
 pub struct Piece {
     pub key: Arc<str>,
+    pub storage: Storage,
     /// The length of its first axis.
     pub rows: usize,
     /// It holds only these rows of the adapter's tensor.
@@ -49,15 +50,18 @@ enum Source {
 
 pub struct Views<'a> {
     catalog: &'a Catalog,
+    stored: &'a Catalog,
     pub component: Component,
     /// By the underscored path, each with the dotted one.
     names: HashMap<String, Vec<(String, Source)>>,
 }
 
 impl<'a> Views<'a> {
-    pub fn of(catalog: &'a Catalog, component: Component) -> Self {
+    /// `catalog` has the names that adapters know, and `stored` says how each weight is stored.
+    pub fn of(catalog: &'a Catalog, stored: &'a Catalog, component: Component) -> Self {
         let naming = Naming::of(catalog, &component);
-        let mut views = Self { catalog, component: component.clone(), names: HashMap::new() };
+        let mut views =
+            Self { catalog, stored, component: component.clone(), names: HashMap::new() };
         for path in component.paths(catalog) {
             views.add(path, Source::Own(path.into()));
         }
@@ -137,7 +141,7 @@ impl<'a> Views<'a> {
             Unsupported,
             "this GGUF file stores {key} in another shape than the model's, where an update cannot follow; fuse into the safetensors model, and convert the result"
         );
-        let (_, mut shape) = describe(self.catalog, &key)?;
+        let (storage, mut shape) = describe(self.stored, &key)?;
         let (is_swapped, is_transposed) = (change == Change::Swapped, change == Change::Transposed);
         ensure!(
             !is_swapped || shape.first().is_some_and(|rows| rows.is_multiple_of(2)),
@@ -148,7 +152,7 @@ impl<'a> Views<'a> {
             shape.reverse();
         }
         let rows = shape.first().copied().unwrap_or(1);
-        Ok((shape, Piece { key, rows, take: None, put: None, is_swapped, is_transposed }))
+        Ok((shape, Piece { key, storage, rows, take: None, put: None, is_swapped, is_transposed }))
     }
 
     fn view(&self, source: &Source) -> Result<View> {

@@ -76,6 +76,12 @@ pub struct Step {
 }
 
 impl Step {
+    /// A step that only reads a weight of the base.
+    pub fn reading(name: Arc<str>, from: Storage, shape: Shape, cols: usize) -> Self {
+        let (source, edits, upstream) = (Source::Base(name.clone()), Vec::new(), Vec::new());
+        Self { name, shape, cols, source, from, to: from, edits, upstream }
+    }
+
     pub fn rows(&self) -> usize {
         self.shape.iter().product::<usize>().checked_div(self.cols).unwrap_or(0)
     }

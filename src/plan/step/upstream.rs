@@ -3,7 +3,7 @@
 //! They only help to choose the columns that are rounded most exactly. A wrong guess therefore adds
 //! a little noise, and never biases the result.
 
-use super::{Source, Step};
+use super::Step;
 use crate::catalog::Catalog;
 use crate::codec::describe;
 use crate::common::{limits, names};
@@ -43,9 +43,6 @@ pub fn of(catalog: &Catalog, step: &Step) -> Vec<Step> {
 fn reading(catalog: &Catalog, key: &str, wanted: &[usize]) -> Option<Step> {
     let (from, shape) = describe(catalog, key).ok()?;
     let cols = wanted.get(1).copied().unwrap_or(1);
-    (*shape == *wanted && from.check(cols).is_ok() && cols <= limits::ROW_LENGTH).then(|| {
-        let name = catalog.shared(key);
-        let (source, edits, upstream) = (Source::Base(name.clone()), Vec::new(), Vec::new());
-        Step { name, shape, cols, source, from, to: from, edits, upstream }
-    })
+    (*shape == *wanted && from.check(cols).is_ok() && cols <= limits::ROW_LENGTH)
+        .then(|| Step::reading(catalog.shared(key), from, shape, cols))
 }

@@ -1,5 +1,6 @@
 //! Hub ids, against a mock of the hub on loopback.
 
+mod diffusion;
 mod integrity;
 mod library;
 mod mock;

@@ -1,0 +1,99 @@
+//! Denoisers in FP8 and in GGUF.
+
+use lorafuse::ErrorKind::{NotFinite, Unsupported};
+use lorafuse::{DType, Tensor};
+
+use super::*;
+use crate::support::gguf::{self, Gguf, Stored};
+
+const KEY: &str = "double_blocks.0.img_attn.qkv.weight";
+
+fn e4m3(code: u8) -> f64 {
+    let (exponent, fraction) = (i32::from(code >> 3 & 15), f64::from(code & 7) / 8.0);
+    let size =
+        if exponent == 0 { fraction / 64.0 } else { (1.0 + fraction) * 2f64.powi(exponent - 7) };
+    if code < 128 { size } else { -size }
+}
+
+/// An adapter for the middle third of the joined weight, and its update of the whole.
+fn adapter() -> (Net, Nd) {
+    let mut adapter = Net::new(5);
+    let update = adapter.kohya("lora_transformer_transformer_blocks_0_attn_to_k", &[D, D]);
+    (adapter, placed(&update, D, 3 * D))
+}
+
+/// FLUX with one weight in FP8, and with a scale under this name.
+fn fp8(scale: Option<&str>) -> Tensors {
+    let (mut tensors, mut random) = (flux_original().tensors(), Random(9));
+    let codes: Vec<_> =
+        (0..3 * D * D).map(|_| (random.below(64) + 128 * random.below(2)) as u8).collect();
+    tensors.insert(KEY.into(), Tensor::from_bytes(DType::F8E4M3, &[3 * D, D], &codes).unwrap());
+    let half = Nd { shape: vec![], values: vec![0.5] }.f32();
+    tensors.extend(scale.map(|name| (KEY.replace("weight", name), half)));
+    tensors
+}
+
+#[test]
+fn fp8_with_or_without_a_scale_stays_fp8() {
+    for name in [None, Some("scale_weight"), Some("weight_scale")] {
+        let (tensors, (adapter, update)) = (fp8(name), adapter());
+        let file = File::of(safetensors(&tensors, json!({})));
+        let (fusion, _file) = fusion(&adapter, 1.0).unwrap();
+        let got = fused_with(&file, fusion.clone()).unwrap();
+        assert!(
+            got.iter()
+                .map(|(key, it)| (key, it.dtype()))
+                .eq(tensors.iter().map(|(key, it)| (&**key, it.dtype())))
+        );
+        let decode = |codes: &Tensor, scale: f64| {
+            Nd::from_fn(3 * D, D, |row, col| scale * e4m3(codes.bytes()[row * D + col]))
+        };
+        let scale =
+            name.map_or(1.0, |it| Nd::of(got.get(&KEY.replace("weight", it)).unwrap()).values[0]);
+        let wanted =
+            decode(&tensors[KEY], if name.is_some() { 0.5 } else { 1.0 }).plus(1.0, &update);
+        for (got, wanted) in decode(got.get(KEY).unwrap(), scale).values.iter().zip(&wanted.values)
+        {
+            assert!(
+                (got - wanted).abs() <= wanted.abs() / 8.0 + scale / 512.0,
+                "{got} for {wanted}"
+            );
+        }
+        let dense = fused_with(&file, fusion.dequantize(true).dtype(DType::F32)).unwrap();
+        assert!(dense.iter().map(|(key, _)| key).eq(flux_original().values.keys()));
+        assert_rounded(dense.get(KEY).unwrap(), &wanted);
+    }
+}
+
+#[test]
+fn what_fp8_cannot_hold_or_does_not_explain_is_refused() {
+    let (fusion, _file) = fusion(&adapter().0, 1000.0).unwrap();
+    let file = |tensors: &Tensors| File::of(safetensors(tensors, json!({})));
+    refused(fused_with(file(&fp8(None)), fusion.clone()), NotFinite, &["448"]);
+    let mut tensors = fp8(Some("scale_weight"));
+    assert!(fused_with(file(&tensors), fusion.clone()).is_ok());
+    tensors.insert(KEY.into(), flux_original().values[KEY].f32());
+    refused(fused_with(file(&tensors), fusion), Unsupported, &[KEY, "one scale"]);
+}
+
+#[test]
+fn a_gguf_denoiser_keeps_its_types() {
+    let (mut model, (adapter, update)) = (Gguf::new("flux", &[]), adapter());
+    flux_original().values.iter().for_each(|(key, values)| _ = model.add(key, values));
+    model.add("patch_embedding.weight", &Random(1).array(&[2, 2, 1, 2, 2], 1.0));
+    model.tensors.insert(KEY.into(), Stored::q8_0(&flux_original().values[KEY]));
+    let file = adapter.file();
+    let (got, _) = model.fuse(&file).unwrap();
+    let (wanted, found) = (model.get(KEY).plus(1.0, &update), got.get(KEY));
+    for row in 0..3 * D {
+        let step = (0..D).map(|col| wanted.at(row, col).abs()).fold(0.0, f64::max) / 100.0;
+        assert!((0..D).all(|col| (found.at(row, col) - wanted.at(row, col)).abs() <= step));
+    }
+    assert_eq!(rows(&found, 0, D), rows(&model.get(KEY), 0, D));
+
+    model.set(
+        &format!("comfy.gguf.orig_shape.{KEY}"),
+        gguf::array([gguf::count(6), gguf::count(512)]),
+    );
+    refused(model.fuse(&file).map(drop), Unsupported, &[KEY, "another shape"]);
+}
