@@ -1,4 +1,4 @@
-"""The section that times `lorafuse fuse` on a FLUX transformer of the real width, with a few blocks."""
+"""The section that times `lorafuse fuse` on a few blocks of FLUX, at their real width."""
 
 import json
 from pathlib import Path
@@ -26,8 +26,8 @@ CONFIG = {
     "num_single_layers": SINGLE,
 }
 
-# kohya's layers in each kind of block: the inputs, and the outputs of each of diffusers' layers for it,
-# in widths.
+# For each of kohya's layers in a block: its inputs, and the outputs of each of diffusers' layers
+# for it, as multiples of the width.
 Layers = dict[str, tuple[int, dict[str, int]]]
 QKV = {f"attn.to_{it}": 1 for it in "qkv"}
 IN_DOUBLE: Layers = {
@@ -75,7 +75,9 @@ def _write_model(folder: Path) -> None:
         for block in (f"{stack}.{at}" for at in range(count)):
             for inputs, parts in layers.values():
                 shapes |= {f"{block}.{it}": (n * WIDTH, inputs * WIDTH) for it, n in parts.items()}
-            entries += [normal(f"{block}.attn.norm_{n}.weight", "BF16", (HEAD,), 0.1) for n in norms]
+            entries += [
+                normal(f"{block}.attn.norm_{n}.weight", "BF16", (HEAD,), 0.1) for n in norms
+            ]
     for module, shape in shapes.items():
         entries.append(normal(f"{module}.weight", "BF16", shape, 0.02))
         entries.append(normal(f"{module}.bias", "BF16", shape[:1], 0.02))
@@ -110,7 +112,8 @@ def _reference(model: Path, adapter: Path) -> Array:
     for module, layer, first in SAMPLE:
         weight = tensor_files.read(model, f"{module}.weight")
         down, up = (
-            tensor_files.read(adapter, f"lora_unet_{layer}.lora_{it}.weight") for it in ("down", "up")
+            tensor_files.read(adapter, f"lora_unet_{layer}.lora_{it}.weight")
+            for it in ("down", "up")
         )
         weights.append(weight + 2 * up[first : first + len(weight)].astype(np.float64) @ down)
     return tensor_files.from_bf16(tensor_files.to_bf16(np.concatenate(weights, axis=None)))

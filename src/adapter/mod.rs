@@ -152,7 +152,8 @@ fn read(
     if io::gguf::is_meant(&input) {
         return gguf::read(&input);
     }
-    let (tensors, metadata) = read_tensors(&input)?;
+    let (tensors, mut metadata) = read_tensors(&input)?;
+    dialect::diffusion::ignore_fields(&mut metadata, &options.ignored_fields);
     let settings = match config()? {
         Some(config) => dialect::parse_config(&tensors, options.without_ignored(config))
             .map_err(|error| error.within(config_path.display()))?,

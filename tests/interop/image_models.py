@@ -178,7 +178,7 @@ def _unet_patterns(is_xl: bool) -> Patterns:
 
 
 TWO_LAYERS: Patterns = [(r"\.linear_1\.", ".0."), (r"\.linear_2\.", ".2.")]
-# A part of a joined tensor is marked with `#` and a letter, by which the parts sort. `!` marks a swap.
+# `#` and a letter mark a part of a joined tensor, and give its place. `!` marks a swap.
 FINAL: Patterns = [
     (r"^proj_out", "final_layer.linear"),
     (r"^norm_out\.linear", "!final_layer.adaLN_modulation.1"),

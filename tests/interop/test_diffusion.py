@@ -58,7 +58,9 @@ def weights_and_changes(family: Family) -> tuple[Any, Tensors, Tensors, Tensors]
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_every_tensor_is_found_under_its_other_name(binary: Path, tmp_path: Path, name: str) -> None:
+def test_every_tensor_is_found_under_its_other_name(
+    binary: Path, tmp_path: Path, name: str
+) -> None:
     family = FAMILIES[name]
     model, weights, changes, wanted = weights_and_changes(family)
     model.save_pretrained(tmp_path / "folder")
@@ -113,7 +115,7 @@ class Adapted:
 
 @pytest.fixture(scope="module", params=["SD1.5", "SD1.5 with DoRA", "FLUX.1"])
 def adapted(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Adapted:
-    """A pipeline, and an adapter as diffusers' training scripts save it, whose alphas are not its ranks."""
+    """A pipeline, and an adapter that diffusers saved, whose alphas are not its ranks."""
     torch.manual_seed(0)
     work, name = tmp_path_factory.mktemp("pipeline"), request.param.split()[0]
     if name == "FLUX.1":
@@ -178,7 +180,9 @@ def test_a_fused_single_file_acts_unmerged(
     adapted.assert_acts_unmerged(adapted.load(**parts))
 
 
-def test_diffusers_loads_a_converted_adapter(binary: Path, tmp_path: Path, adapted: Adapted) -> None:
+def test_diffusers_loads_a_converted_adapter(
+    binary: Path, tmp_path: Path, adapted: Adapted
+) -> None:
     kohya, back = tmp_path / "kohya.safetensors", tmp_path / "back.safetensors"
     for source, to, output in [(adapted.adapter, "kohya", kohya), (kohya, "diffusers", back)]:
         inputs = ["--model", adapted.base, "--adapter", source]
@@ -197,7 +201,9 @@ def test_verify_judges_diffusers_merge(binary: Path, tmp_path: Path, adapted: Ad
         pipeline.unload_lora_weights()
         pipeline.save_pretrained(folder)
         inputs = ["--model", adapted.base, "--adapter", adapted.adapter, "--fused", folder]
-        done = subprocess.run([binary, "verify", *inputs, "--json"], capture_output=True, check=False)
+        done = subprocess.run(
+            [binary, "verify", *inputs, "--json"], capture_output=True, check=False
+        )
         subjects = {it["subject"].split(".")[0] for it in json.loads(done.stdout)["problems"]}
         assert subjects == {"text_encoder"} - set(components), done.stdout
 

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use crate::common::error::{ErrorKind, Result, ensure};
 use crate::common::message::printable;
+use crate::common::names;
 use crate::dialect::peft;
 use crate::dialect::reading::settings::{Hints, Settings};
 use crate::family::diffusion::Family;
@@ -61,6 +62,15 @@ impl Configs {
         let alpha = settings.alpha.get(path)?.map_or(peft::DEFAULT_ALPHA, |(alpha, _)| alpha);
         let rank = rank as f64;
         Ok(Some(alpha / if settings.is_rank_stabilised { rank.sqrt() } else { rank }))
+    }
+}
+
+/// Takes these fields out of every component's config. A damaged one is the reader's to report.
+pub fn ignore_fields(metadata: &mut Metadata, fields: &[String]) {
+    let Some(text) = metadata.get_mut(CONFIGS).filter(|_| !fields.is_empty()) else { return };
+    if let Ok(mut all) = json::parse_object(text, ErrorKind::InvalidAdapter) {
+        all.retain(|key, _| !fields.iter().any(|field| names::ends_with(key, field)));
+        *text = json::to_text(&all);
     }
 }
 

@@ -8,6 +8,8 @@ pub mod write;
 
 use std::sync::Arc;
 
+pub use header::ignore_fields;
+
 use super::reading::settings::Settings;
 use super::{Conventions, Dialect, OlderFile, Spec};
 use crate::family::Framework;

@@ -1,5 +1,4 @@
-//! An adapter in kohya's or diffusers' format. Every scale is multiplied into the factors, so that
-//! alpha is the rank, and a loader that ignores alpha is right too.
+//! An adapter in kohya's or diffusers' format. Every scale is multiplied into the factors.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +8,7 @@ use super::header::{CONFIGS, TRIGGERS};
 use crate::common::names;
 use crate::dialect::Dialect;
 use crate::dialect::writing::{Factors, Files, Gathered, Layer, Piece, f32_part};
-use crate::family::diffusion::{Component, Family, Kind};
+use crate::family::diffusion::{Component, Family, Kind, prefixes};
 use crate::io::json::Object;
 
 /// What a module of a component is called in a file. `path` is in the names that the dialect uses.
@@ -42,8 +41,32 @@ pub fn module(
     Some(if dialect == Dialect::Diffusers { module } else { module.replace('.', "_") })
 }
 
-/// `gathered` must have the scale 1.
-pub fn files<'a>(gathered: &'a Gathered, dialect: Dialect, triggers: &[String]) -> Files<'a> {
+/// An alpha for each module, in order. The factors are scaled to suit it, from a `gathered` of the scale 1.
+///
+/// In diffusers' format it is the rank, because other loaders do not read the header. In kohya's it is
+/// the same throughout a component, because diffusers gives every attention layer the commonest one.
+pub fn choose_alphas(gathered: &mut Gathered, dialect: Dialect) -> Vec<f32> {
+    let component = |module: &str| prefixes::split_underscored(module).map(|(prefix, _)| prefix);
+    let mut highest = BTreeMap::new();
+    for (module, factors) in &gathered.factors {
+        let rank = highest.entry(component(module)).or_insert(0);
+        *rank = factors.rank().max(*rank);
+    }
+    let choose = |(module, factors): (&String, &mut Factors)| {
+        let rank = factors.rank();
+        let alpha = if dialect == Dialect::Diffusers { rank } else { highest[&component(module)] };
+        factors.sums[0].iter_mut().for_each(|term| term.scale *= rank as f64 / alpha as f64);
+        alpha as f32
+    };
+    gathered.factors.iter_mut().map(choose).collect()
+}
+
+pub fn files<'a>(
+    gathered: &'a Gathered,
+    alphas: &[f32],
+    dialect: Dialect,
+    triggers: &[String],
+) -> Files<'a> {
     let mut files = Files {
         metadata: [("format".into(), "pt".into())].into(),
         config: Object::new(),
@@ -53,7 +76,7 @@ pub fn files<'a>(gathered: &'a Gathered, dialect: Dialect, triggers: &[String]) 
         files.metadata.insert(TRIGGERS[0].into(), triggers.join(", "));
     }
     let is_diffusers = dialect == Dialect::Diffusers;
-    for (module, factors) in &gathered.factors {
+    for ((module, factors), alpha) in gathered.factors.iter().zip(alphas) {
         let (rank, [outputs, inputs]) = (factors.rank(), factors.shape());
         let inner = if let Layer::Convolution(inner) = &factors.layer {
             inner.clone()
@@ -79,9 +102,7 @@ pub fn files<'a>(gathered: &'a Gathered, dialect: Dialect, triggers: &[String]) 
             rank,
             orient: |a, b| Ok([a, b.transposed()?]),
         });
-        files
-            .pieces
-            .extend((!is_diffusers).then(|| Piece::Number(rank as f32, part("alpha", &[]))));
+        files.pieces.extend((!is_diffusers).then(|| Piece::Number(*alpha, part("alpha", &[]))));
     }
     if is_diffusers {
         files.metadata.insert(CONFIGS.into(), json!(configs(gathered)).to_string());

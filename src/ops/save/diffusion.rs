@@ -75,8 +75,9 @@ pub fn save(
     adapters.chain(bases).try_for_each(|input| destination.check_spares(input))?;
     destination.check_is_free()?;
 
-    let gathered = gather(members, tool, options)?;
-    let files = write::files(&gathered, tool, info.trigger_words());
+    let mut gathered = gather(members, tool, options)?;
+    let alphas = write::choose_alphas(&mut gathered, tool);
+    let files = write::files(&gathered, &alphas, tool, info.trigger_words());
     let parts: Vec<_> = files.pieces.iter().flat_map(Piece::parts).cloned().collect();
     let header = header::write(&files.metadata, &parts, None);
     let bytes = parts.iter().map(Part::bytes).fold(header.len() as u64, u64::saturating_add);

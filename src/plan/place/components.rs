@@ -107,11 +107,18 @@ impl<'a> Components<'a> {
             let own_first = original.split('.').next().unwrap_or_default();
             let start = if prefix.is_empty() { own_first } else { prefix };
             let is_chosen = matches!(rename::apply(renames, start), Cow::Owned(_));
-            let is_named = |it: &Component| {
-                it.name == first && (is_chosen || (new_prefix.is_empty() && !it.prefix.is_empty()))
+            // A path may also start with a component's folder, or with its prefix in the base.
+            let start_of = |(at, it): (usize, &Component)| {
+                let is_free = new_prefix.is_empty() && !it.prefix.is_empty();
+                if it.name == first && (is_chosen || is_free) {
+                    Some((at, first.len()))
+                } else {
+                    (is_free && names::is_within(&path, &it.prefix))
+                        .then_some((at, it.prefix.len()))
+                }
             };
-            let named = self.all().position(is_named);
-            let inner = prefixes::after(&path, if named.is_some() { first } else { new_prefix });
+            let (named, len) = self.all().enumerate().find_map(start_of).unzip();
+            let inner = prefixes::after(&path, len.map_or(new_prefix, |len| &path[..len]));
             let new = || Group { prefix, role, named, targets: Vec::new() };
             groups
                 .entry((prefix, role, named))

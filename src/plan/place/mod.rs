@@ -132,17 +132,17 @@ impl Placing<'_> {
     }
 
     /// Whether an adapter's paths are looked up among the components of an image model. PEFT's are not
-    /// if they are the base's own, as it then needs no more than a language model does.
+    /// if they are the own names of a lone component, which then needs no more than a language model does.
     fn is_for_components(&self, adapter: &Contents) -> bool {
         let (conventions, catalog) = (adapter.dialect.conventions(), self.index.catalog);
         let is_own = |target: &Target| {
             target.presence != Presence::Required
                 || catalog.has(&rename::apply(self.renames, &target.path()))
         };
+        let is_plain =
+            || diffusion::components(catalog).len() == 1 && adapter.targets.iter().all(is_own);
         conventions.names_components
-            || (!conventions.names_converted_tensors
-                && diffusion::is_model(catalog)
-                && !adapter.targets.iter().all(is_own))
+            || (!conventions.names_converted_tensors && diffusion::is_model(catalog) && !is_plain())
     }
 
     fn place_in_components(

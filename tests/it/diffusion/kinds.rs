@@ -225,6 +225,10 @@ fn the_header_gives_each_component_its_scale() {
         adapter.metadata["lora_adapter_metadata"] = config.to_string().into();
         refused(Adapter::open(adapter.file()), kind, &["lora_adapter_metadata", mention]);
     }
+    let ignoring = ["r", "use_dora", "init_lora_weights"]
+        .into_iter()
+        .fold(ReadOptions::new(), ReadOptions::ignore_config_field);
+    assert!(Adapter::open_with(adapter.file(), &ignoring).is_ok());
 }
 
 #[test]

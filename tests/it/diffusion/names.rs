@@ -259,6 +259,14 @@ fn two_denoisers_that_both_fit_need_a_choice() {
             base.assert_updated(&got, &[(&format!("{name}.proj_out.weight"), update.clone())]);
         }
     }
+    let mut draft = Draft::peft(json!({}));
+    draft.linear("transformer.proj_out", [4, D]);
+    let adapter = draft.save();
+    refused(
+        fused_with(&folder, Fusion::new().adapter(&Adapter::open(&adapter).unwrap(), 1.0)),
+        Mismatch,
+        &["transformer and transformer_2"],
+    );
 }
 
 #[test]
