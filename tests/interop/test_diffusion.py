@@ -125,12 +125,14 @@ def adapted(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFac
         pipeline, denoiser = image_models.stable_diffusion(work), "unet"
         targets = ["to_q", "to_v", "to_out.0", "proj_in", "conv1", "conv"]
     pipeline.save_pretrained(work / "base", max_shard_size="100KB")
+    # diffusers drops kohya's factors for CLIP's attention unless `out_proj` is among them.
+    in_clip = ["q_proj", "v_proj", "out_proj", "fc1"]
     is_dora = "DoRA" in request.param
     configs = {
         denoiser: LoraConfig(
             r=4, lora_alpha=6, rank_pattern={"to_v": 2}, target_modules=targets, use_dora=is_dora
         ),
-        "text_encoder": LoraConfig(r=2, lora_alpha=5, target_modules=["q_proj", "v_proj", "fc1"]),
+        "text_encoder": LoraConfig(r=2, lora_alpha=5, target_modules=in_clip),
     }
     layers = {}
     for component, config in configs.items():

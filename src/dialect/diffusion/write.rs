@@ -8,7 +8,8 @@ use super::header::{CONFIGS, TRIGGERS};
 use crate::common::names;
 use crate::dialect::Dialect;
 use crate::dialect::writing::{Factors, Files, Gathered, Layer, Piece, f32_part};
-use crate::family::diffusion::{Component, Family, Kind, prefixes};
+use crate::family::diffusion::prefixes::{self, Role};
+use crate::family::diffusion::{Component, Family, Kind};
 use crate::io::json::Object;
 
 /// What a module of a component is called in a file. `path` is in the names that the dialect uses.
@@ -39,6 +40,32 @@ pub fn module(
     };
     let module = names::join(prefix, &path);
     Some(if dialect == Dialect::Diffusers { module } else { module.replace('.', "_") })
+}
+
+/// The same for an adapter's module that keeps its path, if its prefix has a counterpart in the dialect.
+pub fn as_named(dialect: Dialect, module: &str) -> Option<String> {
+    let (prefix, role) = prefixes::of(module);
+    let new = match role {
+        _ if prefix.is_empty() => return None,
+        _ if dialect == Dialect::Diffusers => return Some(module.into()),
+        _ if prefixes::is_underscored(module) => prefix,
+        Role::Denoiser if prefix == "transformer" => "lora_transformer",
+        Role::Denoiser => "lora_unet",
+        Role::Text(_) if names::is_within(prefixes::after(module, prefix), "encoder.block") => {
+            "lora_te3"
+        }
+        Role::Text("text_encoder") => "lora_te1",
+        Role::Text("text_encoder_2") => "lora_te2",
+        Role::T5 => "lora_te3",
+        Role::Text(_) | Role::Unstated => return None,
+    };
+    let path = prefixes::after(module, prefix);
+    let outer = if names::is_within(path, "encoder.layers") && role != Role::Denoiser {
+        "text_model"
+    } else {
+        ""
+    };
+    Some(names::join(new, &names::join(outer, path)).replace('.', "_"))
 }
 
 /// An alpha for each module, in order. The factors are scaled to suit it, from a `gathered` of the scale 1.

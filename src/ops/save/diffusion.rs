@@ -3,6 +3,7 @@
 //! The base is given the names of that tool, and the adapters are placed on it as for a fusion. So
 //! factors are cut, joined and swapped by the same tables.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -122,12 +123,48 @@ fn gather(members: &[Member], tool: Dialect, options: &Options) -> Result<Gather
                 all.iter()
                     .try_for_each(|located| gathering.add_located(member, components, located))
             }),
-            None => contents.targets.iter().try_for_each(|it| gathering.add_as_named(member, it)),
+            None => contents
+                .targets
+                .iter()
+                .try_for_each(|it| gathering.add_as_named(member, it, members.len() == 1)),
         };
         problems.keep(added.map_err(|error| error.within(contents.label())));
     }
     problems.finish()?;
+    if base.is_none() {
+        check_names_agree(members)?;
+        if members[0].contents.dialect == Dialect::Diffusers && tool == Dialect::Kohya {
+            gathering.gathered.warnings.push(format!("the layers keep diffusers' names, which kohya's own scripts read only for SD1.5 and SD2; give the base with {} to get the names that they use", options::model_for_saving()));
+        }
+    }
     gathering.finish()
+}
+
+/// Two spellings of one layer must not meet in a file. Adapters that change one component are taken to
+/// spell it alike if they have a stack of blocks in common.
+fn check_names_agree(members: &[Member]) -> Result<()> {
+    let mut first = BTreeMap::<_, (&Member, BTreeSet<_>)>::new();
+    for member in members {
+        let mut stacks = BTreeMap::<_, BTreeSet<_>>::new();
+        for module in member.contents.targets.iter().map(|target| &target.module) {
+            let path = module.replace('_', ".");
+            let stack = names::split_at_layer(&path).map_or(&*path, |(stack, ..)| stack);
+            stacks.entry(prefixes::of(module).1).or_default().insert(stack.to_owned());
+        }
+        for (role, own) in stacks {
+            let (other, theirs) = first.entry(role).or_insert_with(|| (member, own.clone()));
+            ensure!(
+                !own.is_disjoint(theirs),
+                InvalidArgument,
+                "{} and {} may have different names for the layers of the {}; give the base with {}",
+                other.contents.label(),
+                member.contents.label(),
+                role.name(),
+                options::model_for_saving()
+            );
+        }
+    }
+    Ok(())
 }
 
 /// The base's names and shapes, with each component in the names that a tool uses for it.
@@ -152,22 +189,19 @@ struct Gathering {
 }
 
 impl Gathering {
-    /// Without a base, only an adapter that has the tool's names already can be saved.
-    fn add_as_named(&mut self, member: &Member, target: &Target) -> Result<()> {
+    /// Without a base, a module keeps its path. `is_alone` says that it is not part of a blend.
+    fn add_as_named(&mut self, member: &Member, target: &Target, is_alone: bool) -> Result<()> {
         let (module, tool) = (&target.module, self.tool);
-        let prefix = prefixes::of(module).0;
-        let is_named_so = match tool {
-            Dialect::Kohya => prefixes::is_underscored(module),
-            _ => member.contents.dialect == tool && !prefix.is_empty(),
+        let is_own = member.contents.dialect == tool;
+        let name = write::as_named(tool, module)
+            .filter(|_| is_own || (is_alone && tool == Dialect::Kohya));
+        let Some(name) = name else {
+            bail!(
+                InvalidArgument,
+                "what {module} is in {tool} depends on the model; give the base with {}",
+                options::model_for_saving()
+            );
         };
-        ensure!(
-            is_named_so,
-            InvalidArgument,
-            "what {module} is in {tool} depends on the model; give the base with {}",
-            options::model_for_saving()
-        );
-        let name =
-            if tool == Dialect::Kohya { module.replace('.', "_") } else { module.to_string() };
         let factors = self.factors(member, target)?;
         self.merge(name, factors)
     }

@@ -108,6 +108,31 @@ fn a_blend_within_one_dialect_needs_no_base() {
 }
 
 #[test]
+fn without_a_base_layers_keep_their_paths_and_must_agree() {
+    let (mut diffusers, (base, _), folder) = (Net::new(5), flux_pipeline(), Folder::new());
+    diffusers.diffusers("transformer.transformer_blocks.0.attn.to_out.0", &[D, D]);
+    diffusers.diffusers("text_encoder.encoder.layers.0.mlp.fc1", &[10, 6]);
+    assert_eq!(
+        converted(&[(&diffusers, 0.5)], base.path(), false, Dialect::Kohya),
+        [
+            "lora_te1.text_model_encoder_layers_0_mlp_fc1",
+            "lora_transformer.transformer_blocks_0_attn_to_out_0"
+        ]
+    );
+
+    let (mut one, mut other) = (Net::new(5), Net::new(6));
+    one.kohya("lora_unet_double_blocks_0_img_attn_proj", &[D, D]);
+    other.kohya("lora_transformer_transformer_blocks_0_attn_to_out_0", &[D, D]);
+    let parts = [(&one, 1.0), (&other, 1.0)];
+    refused(
+        save(&parts, None, Dialect::Kohya, &folder.join("out")),
+        InvalidArgument,
+        &["different names"],
+    );
+    assert_eq!(converted(&parts, base.path(), true, Dialect::Kohya).len(), 1);
+}
+
+#[test]
 fn what_the_other_format_cannot_hold_is_refused() {
     let (base, folder) = (flux().file(), Folder::new());
     let q = "transformer.transformer_blocks.0.attn.to_q";
