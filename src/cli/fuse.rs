@@ -34,10 +34,11 @@ pub fn run(args: &FuseArgs, frontend: &dyn Frontend) -> Outcome {
     let fusion = args.compute.apply(args.result.storage(args.inputs.fusion()));
     let planned = Opening::of(frontend, &args.inputs, &part.need())?.plan(fusion, part)?;
     let (plan, base) = (&planned.plan, &planned.base.item);
-    if args.upload_repo.is_some() && base.path().is_file() {
+    let is_pipeline = base.path().join("model_index.json").exists();
+    if args.upload_repo.is_some() && (base.path().is_file() || is_pipeline) {
         let remedy = "fuse without it, and then run `hf upload` on the output";
         return Err(Failure::usage(format_args!(
-            "--upload-repo does not take a GGUF model; {remedy}"
+            "--upload-repo does not take a GGUF model, a single file or a pipeline; {remedy}"
         )));
     }
     let upload_repo = args.upload_repo.as_ref().filter(|_| is_first);

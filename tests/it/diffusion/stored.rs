@@ -66,6 +66,27 @@ fn fp8_with_or_without_a_scale_stays_fp8() {
 }
 
 #[test]
+fn a_components_own_quantization_is_kept_or_taken_out_of_its_config() {
+    let ((folder, _), out) = (flux_pipeline(), Folder::new());
+    let tensors = fp8(Some("weight_scale_inv"));
+    folder
+        .write("transformer/diffusion_pytorch_model.safetensors", safetensors(&tensors, json!({})));
+    let config =
+        |method: &str| json!({"quantization_config": {"quant_method": method}}).to_string();
+    folder.write("transformer/config.json", config("fp8"));
+    let (fusion, _file) = fusion(&adapter().0, 1.0).unwrap();
+    for (is_dense, dtype, wanted) in
+        [(false, DType::F8E4M3, config("fp8")), (true, DType::BF16, "{}".into())]
+    {
+        export(&folder, fusion.clone().dequantize(is_dense), &out.join("out")).unwrap();
+        assert_eq!(read_model(out.join("out/transformer")).get(KEY).unwrap().dtype(), dtype);
+        assert_eq!(read_json(out.join("out/transformer/config.json")).to_string(), wanted);
+    }
+    folder.write("text_encoder/config.json", config("gptq"));
+    refused(Checkpoint::open(&folder), Unsupported, &["different ways"]);
+}
+
+#[test]
 fn what_fp8_cannot_hold_or_does_not_explain_is_refused() {
     let (fusion, _file) = fusion(&adapter().0, 1000.0).unwrap();
     let file = |tensors: &Tensors| File::of(safetensors(tensors, json!({})));

@@ -15,6 +15,7 @@ use super::fault::{Fault, LOG_IN};
 use super::http::{Remote, USER_AGENT, root_cause};
 use super::retry::Retries;
 use super::settings::Settings;
+use crate::catalog::config;
 use crate::common::error::{Error, ErrorKind, IoContext, Result, bail, ensure, error};
 use crate::common::options;
 use crate::container::{Checkpoint, files};
@@ -75,9 +76,9 @@ impl Writable {
     pub fn upload(&self, folder: &Path, options: &RunOptions) -> Result<()> {
         let checkpoint = Checkpoint::open(folder)?;
         ensure!(
-            checkpoint.path().is_dir(),
+            checkpoint.path().is_dir() && !folder.join(config::PIPELINE_FILE).exists(),
             Unsupported,
-            "{} is a GGUF model, and only safetensors folders are uploaded; use `hf upload`",
+            "{} is a GGUF model, a single file or a pipeline, and only the folder of one safetensors model is uploaded; use `hf upload`",
             folder.display()
         );
         let card = card::text(&self.name, folder, &checkpoint.catalog().provenance.record)?;

@@ -76,3 +76,10 @@ fn inspect_names_the_family_the_components_and_the_trigger() {
         .map(|it| &adapter["adapter"][it]);
     assert_eq!(json!(facts), json!(["kohya", "tensors", ["denoiser"], ["ohwx"]]));
 }
+
+#[test]
+fn a_pipeline_is_not_uploaded() {
+    let (desk, hub) = desk_and_hub();
+    run(&desk, &hub, &format!("{FUSE} --upload-repo org/new")).ends(2, &["pipeline", "hf upload"]);
+    assert!(!desk.folder.join("out").exists());
+}
