@@ -20,6 +20,7 @@ pub const TOOL: Tool = Tool {
     weight: ".weight",
     endings: &[".weight", SCALES[0], SCALES[1]],
     marks: &SCALES,
+    skip_lists: &[],
     check: |_| Ok(()),
     describe,
     parts,
@@ -30,8 +31,10 @@ pub fn declared(catalog: Catalog) -> Catalog {
     let is_sign = |key: &str| {
         catalog.dtype(key) == Some(DType::F8E4M3) || SCALES.iter().any(|it| key.ends_with(it))
     };
-    let is_stated =
-        ["quantization", "quantization_config"].iter().any(|it| !catalog.config.all(it).is_empty());
+    let is_stated = super::SETTINGS
+        .iter()
+        .chain(&["quantization"])
+        .any(|it| !catalog.config.all(it).is_empty());
     let Ok(fields) = catalog.config.fields() else { return catalog };
     if is_stated || !catalog.names().any(is_sign) {
         return catalog;
