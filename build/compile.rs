@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use crate::{Target, run};
 
 /// The files in `cpp` that make up the bridge.
-const BRIDGE: [&str; 6] = ["runtime", "streams", "memory", "array", "block", "distributed"];
+const BRIDGE: [&str; 7] =
+    ["runtime", "streams", "memory", "array", "linalg", "block", "distributed"];
 
 /// Compiles a little C++ to learn whether it can be.
 fn probe(target: &Target, code: &str, includes: &[&Path]) -> Result<()> {

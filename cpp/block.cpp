@@ -95,6 +95,18 @@ kernel::Cells describe(const CellSpec& spec) {
   };
 }
 
+template <typename T>
+kernel::Product<T> describe(const ProductSpec& spec, const T* left, const T* right, T* out) {
+  return {
+      .rows = spec.rows,
+      .inner = spec.inner,
+      .cols = spec.cols,
+      .left = {left, spec.left[0], spec.left[1]},
+      .right = {right, spec.right[0], spec.right[1]},
+      .out = out,
+  };
+}
+
 Owned allocate_bytes(size_t count) {
   const auto length = static_cast<int32_t>(count);
   return allocate(Dims(&length, 1), Element::U8);
@@ -124,7 +136,8 @@ Owned fuse(Owned block, const BlockSpec& spec, const Operands& operands, size_t 
 Owned square_sums(const Array& block, const BlockSpec& spec, const Operands& operands,
                   bool by_column) {
   Owned output = allocate_bytes((by_column ? spec.cols : spec.rows) * sizeof(double));
-  kernels_for(spec.set).square_sums(describe(block, spec, operands), by_column, output->data<double>());
+  kernels_for(spec.set).square_sums(describe(block, spec, operands), by_column,
+                                    output->data<double>());
   return output;
 }
 
@@ -144,6 +157,15 @@ Sums round_cells(const CellSpec& spec, const ChangeSpec& change, rust::Slice<uin
       {change.weights.data(), change.targets.data(), change.is_on_grid, change.seed, change.first},
       codes.data());
   return {totals.kept, totals.update, totals.error, totals.finite};
+}
+
+void add_float_product(const ProductSpec& spec, Floats left, Floats right, rust::Slice<float> out) {
+  kernels_for(spec.set).add_float_product(describe(spec, left.data(), right.data(), out.data()));
+}
+
+void add_double_product(const ProductSpec& spec, Doubles left, Doubles right,
+                        rust::Slice<double> out) {
+  kernels_for(spec.set).add_double_product(describe(spec, left.data(), right.data(), out.data()));
 }
 
 }  // namespace lorafuse

@@ -39,15 +39,18 @@ using Array = mx::array;
 using Group = mx::distributed::Group;
 using Owned = std::unique_ptr<Array>;
 using Floats = rust::Slice<const float>;
+using Doubles = rust::Slice<const double>;
 using Dims = rust::Slice<const int32_t>;
 
 // Defined in src/mlx/ffi.rs.
 enum class Element : uint8_t;
 enum class InstructionSet : uint8_t;
+enum class Decomposition : uint8_t;
 struct BlockSpec;
 struct Operands;
 struct CellSpec;
 struct ChangeSpec;
+struct ProductSpec;
 struct Sums;
 
 inline Owned own(Array array) { return std::make_unique<Array>(std::move(array)); }
@@ -102,6 +105,9 @@ Owned softmax(const Array& a, int32_t axis, bool gpu);
 Owned dequantize(const Array& codes, const Array& scales, const Owned& biases, int32_t group,
                  int32_t bits, rust::Str mode);
 
+// linalg.cpp
+void decompose(const Array& a, Decomposition kind, rust::Slice<double> factors);
+
 // distributed.cpp
 std::unique_ptr<Group> join(rust::Str backend);
 int32_t group_rank(const Group& group);
@@ -121,5 +127,8 @@ void decode_cells(const CellSpec& spec, rust::Slice<const uint8_t> codes,
 void widen_ranges(const CellSpec& spec, Floats values, rust::Slice<float> lows,
                   rust::Slice<float> highs);
 Sums round_cells(const CellSpec& spec, const ChangeSpec& change, rust::Slice<uint8_t> codes);
+void add_float_product(const ProductSpec& spec, Floats left, Floats right, rust::Slice<float> out);
+void add_double_product(const ProductSpec& spec, Doubles left, Doubles right,
+                        rust::Slice<double> out);
 
 }  // namespace lorafuse

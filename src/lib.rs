@@ -55,6 +55,7 @@ mod exec;
 mod family;
 mod hub;
 mod io;
+mod linalg;
 pub mod mlx;
 mod ops;
 mod plan;

@@ -3,6 +3,7 @@
 
 #include "cells/rounding.h"
 #include "dense.h"
+#include "matmul.h"
 #include "quantized.h"
 
 namespace lorafuse::kernel {
@@ -21,6 +22,7 @@ void square_sums(const Block& block, bool by_column, double* sums) {
 
 }  // namespace
 
-const Kernels LORAFUSE_KERNELS{fuse, square_sums, decode_cells, widen_ranges, round_cells};
+const Kernels LORAFUSE_KERNELS{fuse,        square_sums,        decode_cells,       widen_ranges,
+                               round_cells, add_product<float>, add_product<double>};
 
 }  // namespace lorafuse::kernel

@@ -106,6 +106,21 @@ struct Change {
   uint64_t first;
 };
 
+// A matrix whose value at [row, col] is `values[row * down + col * across]`.
+template <typename T>
+struct Strided {
+  const T* values;
+  size_t down, across;
+};
+
+// `left` is [rows, inner], `right` is [inner, cols], and `out` is [rows, cols] in row-major order.
+template <typename T>
+struct Product {
+  size_t rows, inner, cols;
+  Strided<T> left, right;
+  T* out;
+};
+
 struct Kernels {
   // Writes the block in format `to`. If the formats are equal, `output` may be the input.
   Totals (*fuse)(const Block& block, uint8_t* output);
@@ -117,6 +132,10 @@ struct Kernels {
   void (*widen_ranges)(const Cells& cells, const float* values, float* lows, float* highs);
   // Replaces the codes with those of the targets.
   Totals (*round_cells)(const Cells& cells, const Change& change, uint8_t* codes);
+
+  // Each adds left . right to `out`.
+  void (*add_float_product)(const Product<float>& product);
+  void (*add_double_product)(const Product<double>& product);
 };
 
 extern const Kernels baseline;  // NEON on aarch64, SSE2 on x86_64

@@ -100,6 +100,23 @@ mod bridge {
         first: u64,
     }
 
+    /// `Product` there, with the strides of each factor.
+    struct ProductSpec {
+        rows: usize,
+        inner: usize,
+        cols: usize,
+        left: [usize; 2],
+        right: [usize; 2],
+        set: InstructionSet,
+    }
+
+    #[repr(u8)]
+    enum Decomposition {
+        Qr,
+        Svd,
+        Eigen,
+    }
+
     #[derive(Default)]
     struct Sums {
         kept: f64,
@@ -155,6 +172,8 @@ mod bridge {
             mode: &str,
         ) -> Result<UniquePtr<Array>>;
 
+        fn decompose(a: &Array, kind: Decomposition, factors: &mut [f64]) -> Result<()>;
+
         fn join(backend: &str) -> Result<UniquePtr<Group>>;
         fn group_rank(group: &Group) -> Result<i32>;
         fn group_size(group: &Group) -> Result<i32>;
@@ -185,5 +204,17 @@ mod bridge {
             highs: &mut [f32],
         ) -> Result<()>;
         fn round_cells(spec: &CellSpec, change: &ChangeSpec, codes: &mut [u8]) -> Result<Sums>;
+        fn add_float_product(
+            spec: &ProductSpec,
+            left: &[f32],
+            right: &[f32],
+            out: &mut [f32],
+        ) -> Result<()>;
+        fn add_double_product(
+            spec: &ProductSpec,
+            left: &[f64],
+            right: &[f64],
+            out: &mut [f64],
+        ) -> Result<()>;
     }
 }

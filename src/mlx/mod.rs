@@ -17,6 +17,7 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod algebra;
 mod array;
 pub(crate) mod cells;
 mod ffi;

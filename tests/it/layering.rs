@@ -11,7 +11,7 @@ use walkdir::WalkDir;
 const LAYERS: [&[&str]; 12] = [
     &["common"],
     &["io", "mlx"],
-    &["record"],
+    &["linalg", "record"],
     &["catalog"],
     &["codec", "update", "family"],
     &["container", "dialect"],
