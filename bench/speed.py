@@ -15,6 +15,7 @@ import export_sections
 import factor_sections
 import gguf_sections
 import library_sections
+import method_sections
 import planning_sections
 import reflink_sections
 import report
@@ -28,6 +29,7 @@ RELEASE = Path(__file__).resolve().parent.parent / "target" / "release"
 SECTIONS = {
     "export": (export_sections.export, "binary"),
     "dora": (export_sections.dora, "binary"),
+    "methods": (method_sections.methods, "binary"),
     "scale": (export_sections.scale, "binary"),
     "quantized": (export_sections.quantized, "binary"),
     "stored": (stored_sections.stored, "binary"),
@@ -43,7 +45,7 @@ SECTIONS = {
     "python": (library_sections.python, None),
     "apply": (library_sections.apply, "probe"),
 }
-ON_REQUEST = ("scale", "reflink")
+ON_REQUEST = ("scale", "reflink", "methods")
 
 
 def parse_arguments() -> argparse.Namespace:

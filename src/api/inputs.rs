@@ -168,8 +168,13 @@ impl Inputs {
         match need.0 {
             Extent::Headers => false,
             Extent::Weights | Extent::Stage(_) => true,
-            Extent::Saving => (self.adapters.iter())
-                .any(|(_, adapter, _)| adapter.info().methods().contains(&Method::Whole)),
+            Extent::Saving => (self.adapters.iter()).any(|(_, adapter, _)| {
+                adapter
+                    .info()
+                    .methods()
+                    .iter()
+                    .any(|it| [Method::Whole, Method::LnTuning].contains(it))
+            }),
         }
     }
 

@@ -40,6 +40,10 @@ pub const AXIS_LENGTH: usize = i32::MAX as usize;
 pub const ROW_LENGTH: usize = 1 << 22;
 /// The rank of one pair of factors.
 pub const RANK: usize = 1 << 16;
+/// The inputs that one block of OFT, or one butterfly of BOFT, turns together.
+pub const ROTATED: usize = 1 << 14;
+/// The terms of OFT's Neumann series.
+pub const SERIES_TERMS: usize = 64;
 /// The length of one pattern in an adapter's config.
 pub const PATTERN_BYTES: usize = 1 << 16;
 /// The memory that one takes once it is compiled.

@@ -4,6 +4,7 @@ mod anchors;
 mod backend;
 mod bands;
 mod jobs;
+mod mixing;
 mod not_finite;
 mod perform;
 pub mod retention;

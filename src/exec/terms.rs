@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use xxhash_rust::xxh3::Xxh3;
 
-use super::anchors;
 use super::backend::Backend;
 use super::worker::Worker;
+use super::{anchors, mixing};
 use crate::common::dtype::DType;
 use crate::common::error::{Result, bail};
 use crate::mlx::Tensor;
@@ -16,7 +16,7 @@ use crate::plan::step::{Edit, Step};
 use crate::update::Joined;
 use crate::update::factor::dense::{Dense, add_scaled};
 use crate::update::factor::pair::Left;
-use crate::update::term::{self, Add, Product, Sums, Term};
+use crate::update::term::{self, Add, Mix, Product, Sums, Term};
 
 /// A product whose right factor is laid out for the back end, so that it can be computed alone.
 struct Packed {
@@ -61,6 +61,9 @@ enum Pending {
     /// A product after which each row is rescaled, with the rows' magnitudes and the strength.
     RescaledRows(Packed, Vec<f32>, f64),
     PerBlock(Vec<Packed>, Add),
+    Gains(Packed),
+    /// With its reach.
+    Mixed(Mix, usize),
     /// What a function adds, after which the rows or the columns are rescaled.
     RescaledSum(Vec<Packed>, Add, Rescaling),
 }
@@ -176,6 +179,11 @@ impl<'a> Prepared<'a> {
                     }
                     rights.push(right);
                 }
+                Term::Derived(derive) => {
+                    let Product { left, right, scale } = mixing::derive(worker, edit, derive)?;
+                    rights.push(right);
+                    pending.push((edit, Pending::Left(left, scale)));
+                }
                 Term::RescaledSum { products, add, magnitudes, by_row, strength } => {
                     let products = Packed::all(worker, products)?;
                     let rescaled = if by_row {
@@ -201,6 +209,10 @@ impl<'a> Prepared<'a> {
                     pending.push((edit, Pending::RescaledSum(products, add, rescaled)));
                 }
                 Term::ColumnGains(gains) => add_col_gains(gains),
+                Term::Gains(Product { left, right, scale }) => {
+                    pending.push((edit, Pending::Gains(Packed::new(worker, left, &right, scale)?)));
+                }
+                Term::Mixed { reach, mix } => pending.push((edit, Pending::Mixed(mix, reach))),
                 Term::PerBlock(products, add) => {
                     let products = Packed::all(worker, products)?;
                     pending.push((edit, Pending::PerBlock(products, add)));
@@ -252,7 +264,7 @@ impl<'a> Prepared<'a> {
         let mut lefts = Lefts { all: Dense::zeros(block.rows, rank)?, filled: 0 };
         let mut sums = Sums::new(block.rows, block.cols);
         for (edit, pending) in &self.pending {
-            pending.add(worker, block, edit.own_rows(rows.clone()), &mut lefts, &mut sums)?;
+            pending.add(worker, edit, block, first, &mut lefts, &mut sums)?;
         }
         if self.col_gain.is_some() {
             // The column gains hold only changes, so the row gains must supply the weight itself.
@@ -271,16 +283,17 @@ impl<'a> Prepared<'a> {
 }
 
 impl Pending {
-    /// Adds this term's contribution to a block. `rows` are the rows of the update that the block
-    /// covers.
+    /// Adds this term's contribution to a block that starts at row `first` of the step.
     fn add(
         &self,
         worker: &Worker,
+        edit: &Edit,
         block: &Block,
-        rows: Range<usize>,
+        first: usize,
         lefts: &mut Lefts,
         sums: &mut Sums,
     ) -> Result<()> {
+        let rows = edit.own_rows(first..first + block.rows);
         match self {
             Self::Left(left, scale) => lefts.push(&left.rows(rows, worker.cache)?, |_| *scale),
             Self::RescaledRows(product, magnitudes, strength) => {
@@ -312,6 +325,17 @@ impl Pending {
                     .iter_mut()
                     .zip(scaled)
                     .for_each(|(to, (value, ratio))| *to += value * ratio);
+            }
+            Self::Gains(product) => {
+                let mut change = mixing::decode(worker, block.clone(), first)?;
+                let gains = product.values(worker, rows)?;
+                let gains: &[f32] = bytemuck::cast_slice(gains.bytes());
+                change.values.iter_mut().zip(gains).for_each(|(value, gain)| *value *= gain);
+                sums.add(change, 1.0);
+            }
+            Self::Mixed(mix, reach) => {
+                let change = mixing::change(worker, edit, block, first, *reach, mix)?;
+                sums.add(change, edit.strength as f32);
             }
         }
         Ok(())

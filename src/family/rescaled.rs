@@ -50,6 +50,16 @@ const RESCALED: [(Framework, Types, Test); 5] = [
 /// product only since 0.18.
 const SCALED_EMBEDDING: Types = Types::Starting(&["gemma3"]);
 
+/// The types whose `ScaledWordEmbedding` always scales. Others do if the config has `scale_embedding`.
+const ALWAYS_SCALED: Types = Types::Starting(&[
+    "gemma",
+    "diffusion_gemma",
+    "embedding_gemma",
+    "t5gemma2",
+    "vaultgemma",
+    "minicpm3",
+]);
+
 /// The rescaled layers of one model, as one framework runs it.
 pub struct Rescaled<'a> {
     config: &'a Config,
@@ -66,6 +76,11 @@ impl<'a> Rescaled<'a> {
     pub fn include(&self, layer: Layer) -> bool {
         self.tests.iter().any(|test| test(layer, self.config))
     }
+}
+
+/// Whether the embedding's own module multiplies what it looks up.
+pub fn scales_within_embedding(config: &Config) -> bool {
+    ALWAYS_SCALED.include(config) || config.all("scale_embedding").contains(&&Value::Bool(true))
 }
 
 /// Whether an embedding's update had another strength under PEFT before 0.18.

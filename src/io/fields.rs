@@ -64,6 +64,23 @@ impl Fields {
         self.known.extend(names);
     }
 
+    /// Hides these fields from whatever reads on, which would give them another meaning.
+    pub fn hide(&mut self, names: &[&str]) {
+        self.object.retain(|name, _| !names.contains(&name.as_str()));
+    }
+
+    /// Adds the problem that a field, as it is set, is not supported.
+    pub fn refuse(&mut self, name: &str, message: impl std::fmt::Display) {
+        self.problems.push(error!(Unsupported, "{message}").about(name));
+    }
+
+    /// The first three numbers of a version.
+    pub fn version(&mut self, name: &'static str) -> Option<[usize; 3]> {
+        let text = self.get(name)?.as_str()?;
+        let mut numbers = text.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().ok());
+        Some([numbers.next()??, numbers.next()??, numbers.next()??])
+    }
+
     /// The field's value, unless it is absent, null, false or empty.
     pub fn get(&mut self, name: &'static str) -> Option<&Value> {
         self.known.insert(name);

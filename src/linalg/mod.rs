@@ -6,6 +6,7 @@
 #![allow(dead_code)]
 
 mod exact;
+mod inverse;
 mod leading;
 mod matrix;
 #[cfg(test)]

@@ -56,3 +56,15 @@ fn the_leading_triplets_are_those_of_the_whole_svd() {
         assert_close(&rebuilt(&found), &rebuilt(&exact.truncated(3).unwrap()));
     }
 }
+
+#[test]
+fn the_identity_plus_a_skew_symmetric_matrix_is_inverted() {
+    for size in [1, 2, 24, 25, 101] {
+        let noise = Matrix::noise(size, size, 3).unwrap();
+        let identity = Matrix::from_fn(size, size, |i, j| f64::from(i == j)).unwrap();
+        let mut matrix =
+            Matrix::from_fn(size, size, |i, j| 5.0 * (noise.at(i, j) - noise.at(j, i))).unwrap();
+        matrix.add_to_diagonal(1.0);
+        assert_close(&matrix.inverse().unwrap().times(&matrix).unwrap(), &identity);
+    }
+}

@@ -8,13 +8,14 @@ use std::sync::Arc;
 use super::factor::dense::{Dense, add_scaled};
 use super::factor::matrix::Matrix;
 use super::factor::pair::Left;
-use super::reference::{self, Blocks, Reference, combine};
-use super::term::{Add, Block, Product, Sums, Term};
-use super::{Update, Usage};
+use super::reference::{self, Blocks, Leeway, Reference, combine};
+use super::term::{Add, Block, Derive, Mix, Patch, Product, Sums, Term};
+use super::weight::{Visit, Weight};
+use super::{Axis, Fit, Update, Usage};
 use crate::common::error::Result;
 
 /// An update of a weight whose stored rows, or else columns, are in another order.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reordered {
     pub update: Arc<dyn Update>,
     /// For each stored row or column, the one that `update` means.
@@ -34,7 +35,46 @@ fn reorder<T: Copy>(values: &[T], sources: &[usize]) -> Vec<T> {
     values.chunks(sources.len()).flat_map(|row| sources.iter().map(|at| row[*at])).collect()
 }
 
+fn reorder_columns(matrix: &Dense, sources: &[usize]) -> Dense {
+    Dense { values: reorder(&matrix.values, sources), ..*matrix }
+}
+
 impl Reordered {
+    /// Shows the update each patch in the order that it means.
+    fn mixed(&self, reach: usize, mix: Mix, usage: Usage) -> Term {
+        let sources = self.sources.clone();
+        if usage.is_by_row(Axis::Out) == self.by_row {
+            let mix = move |patch: &Patch| {
+                let outputs = &Vec::from_iter(patch.outputs.iter().map(|at| sources[*at]));
+                let (inputs, wanted) = (patch.inputs.clone(), patch.wanted.clone());
+                mix(&Patch { outputs, inputs, wanted, values: patch.values })
+            };
+            return Term::Mixed { reach, mix: Box::new(mix) };
+        }
+        // The inputs of a run may now lie anywhere.
+        let (reach, back) = (sources.len(), inverse(&sources));
+        let mix = move |patch: &Patch| {
+            let (outputs, values) = (patch.outputs, &reorder_columns(patch.values, &back));
+            let change = mix(&Patch { outputs, inputs: 0..reach, wanted: 0..reach, values })?;
+            Ok(reorder_columns(&change, &sources))
+        };
+        Term::Mixed { reach, mix: Box::new(mix) }
+    }
+
+    /// The same for the whole weight.
+    fn derived(self, derive: Derive) -> Derive {
+        Box::new(move |weight| {
+            let back = inverse(&self.sources);
+            let pass = |visit: Visit| {
+                (weight.pass)(&mut |rows, values| match self.by_row {
+                    true => visit(&Vec::from_iter(rows.iter().map(|at| self.sources[*at])), values),
+                    false => visit(rows, &reorder_columns(values, &back)),
+                })
+            };
+            self.product(derive(&Weight { pass: &pass, usage: weight.usage })?, weight.usage)
+        })
+    }
+
     fn product(
         &self,
         Product { left, mut right, scale }: Product,
@@ -125,10 +165,21 @@ impl Update for Reordered {
                     strength,
                 }
             }
+            Term::Gains(product) => Term::Gains(self.product(product, usage)?),
+            Term::Mixed { reach, mix } => self.mixed(reach, mix, usage),
+            Term::Derived(derive) => Term::Derived(self.clone().derived(derive)),
         })
     }
 
     fn reference<'a>(&'a self, usage: Usage<'a>, weight: Blocks) -> Result<Reference<'a>> {
+        Ok(self.reference_with_leeway(usage, weight)?.0)
+    }
+
+    fn reference_with_leeway<'a>(
+        &'a self,
+        usage: Usage<'a>,
+        weight: Blocks,
+    ) -> Result<(Reference<'a>, Leeway)> {
         let back = if self.by_row { Vec::from_iter(0..usage.cols) } else { inverse(&self.sources) };
         // Each stored row, as the row and the values that the update means.
         let originals = move |rows: Range<usize>, old: &[f64]| {
@@ -142,9 +193,9 @@ impl Update for Reordered {
             Ok((rows, old)) => originals(rows, &old).into_iter().map(Ok).collect(),
             Err(error) => vec![Err(error)],
         });
-        let change = self.update.reference(usage, &mut weight)?;
+        let (change, leeway) = self.update.reference_with_leeway(usage, &mut weight)?;
         drop(weight);
-        Ok(Box::new(move |rows, old| {
+        let reference: Reference = Box::new(move |rows, old| {
             let mut values = Vec::with_capacity(old.len());
             for (row, old) in originals(rows, old) {
                 let new = change(row, &old)?;
@@ -152,7 +203,12 @@ impl Update for Reordered {
                 values.extend((0..usage.cols).map(|col| new[source(col)]));
             }
             Ok(values)
-        }))
+        });
+        Ok((reference, Leeway { terms: self.vector(leeway.terms, true), ..leeway }))
+    }
+
+    fn check_fit(&self, fit: Fit) -> Result<()> {
+        self.update.check_fit(fit)
     }
 
     fn is_product(&self) -> bool {

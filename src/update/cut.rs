@@ -7,7 +7,7 @@ use super::factor::pair::Left;
 use super::reference::{Blocks, Reference};
 use super::term::{Add, Block, Product, Term};
 use super::{Joined, Update, Usage};
-use crate::common::error::Result;
+use crate::common::error::{Result, bail};
 
 #[derive(Debug)]
 pub struct Cut {
@@ -86,6 +86,9 @@ impl Update for Cut {
                     by_row,
                     strength,
                 }
+            }
+            Term::Gains(_) | Term::Mixed { .. } | Term::Derived(_) => {
+                bail!(Unsupported, "{} cannot span several weights", self.name())
             }
             gains @ Term::ColumnGains(_) => gains,
             Term::PerBlock(products, add) => {

@@ -14,6 +14,7 @@ pub mod module;
 pub mod reference;
 pub mod target;
 pub mod term;
+pub mod weight;
 
 use std::fmt::Debug;
 use std::panic::RefUnwindSafe;
@@ -24,7 +25,7 @@ use crate::common::error::Result;
 use factor::cache::Cache;
 use factor::matrix::Matrix;
 use factor::pair::Pair;
-use reference::{Blocks, Reference};
+use reference::{Blocks, Leeway, Reference};
 use term::Term;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +43,8 @@ pub struct Usage<'a> {
     pub scale: f64,
     /// The caller's scale, which multiplies the whole change.
     pub strength: f64,
+    /// How many stored rows the update covers.
+    pub rows: usize,
     /// The length of a stored row.
     pub cols: usize,
     pub cache: &'a Cache,
@@ -52,6 +55,23 @@ impl Usage<'_> {
     pub fn is_by_row(self, axis: Axis) -> bool {
         (axis == Axis::Out) != self.transposed
     }
+
+    /// The weight's `[out, in]`.
+    pub fn shape(self) -> [usize; 2] {
+        if self.transposed { [self.cols, self.rows] } else { [self.rows, self.cols] }
+    }
+}
+
+/// What the planner knows of the weight that an update is placed on.
+#[derive(Clone, Copy)]
+pub struct Fit {
+    /// `[out, in]`
+    pub shape: [usize; 2],
+    /// The size of a convolution's kernel, and otherwise 1.
+    pub taps: usize,
+    pub is_quantized: bool,
+    /// Whether it is a table whose own module multiplies what it looks up.
+    pub is_scaled_table: bool,
 }
 
 /// An update of a matrix that the base stores as several weights.
@@ -87,6 +107,20 @@ pub trait Update: Debug + Send + Sync + RefUnwindSafe {
     /// If the update is [`joined`](Self::joined), it yields the whole of that matrix.
     fn reference<'a>(&'a self, usage: Usage<'a>, weight: Blocks) -> Result<Reference<'a>>;
 
+    /// The reference, and the further error that a right merge may have.
+    fn reference_with_leeway<'a>(
+        &'a self,
+        usage: Usage<'a>,
+        weight: Blocks,
+    ) -> Result<(Reference<'a>, Leeway)> {
+        Ok((self.reference(usage, weight)?, Leeway::default()))
+    }
+
+    /// Refuses a weight that agrees with [`shape`](Self::shape), and still cannot take the update.
+    fn check_fit(&self, _: Fit) -> Result<()> {
+        Ok(())
+    }
+
     /// Its factors and any magnitudes, if it is LoRA or DoRA, which are what can be saved again.
     fn low_rank(&self) -> Option<(&Pair, Option<&Matrix>)> {
         None
@@ -110,6 +144,12 @@ pub trait Update: Debug + Send + Sync + RefUnwindSafe {
     /// Whether it replaces every value of the weight.
     fn replaces_weight(&self) -> bool {
         false
+    }
+
+    /// Whether a [`cut::Cut`] can take some of its rows. That needs a term which neither reads the
+    /// weight nor takes its size from it.
+    fn can_be_cut(&self) -> bool {
+        true
     }
 
     /// Whether the change to one output depends on the weights of the others.

@@ -71,6 +71,21 @@ impl Module<'_> {
         })?;
         Ok(Target::updating(self.path, update, frame, self.scales.scale(self.config_path, rank)?))
     }
+
+    /// The same for a kind that has no scale. Its rank must still be the one that the config states.
+    pub fn unscaled(&self, update: impl Update + 'static, frame: Frame) -> Result<Vec<Target>> {
+        update.rank().map(|rank| self.scales.scale(self.config_path, rank)).transpose()?;
+        Ok(vec![Target::updating(self.path, update, frame, 1.0)])
+    }
+
+    /// The error for a module whose tensors mean nothing without these fields of the config.
+    pub fn needs(&self, fields: &str) -> Error {
+        error!(
+            InvalidAdapter,
+            "the update of {} depends on {fields} in {CONFIG}; put the config that training saved beside the weights",
+            self.path
+        )
+    }
 }
 
 pub fn wrong_shape(tensor: &Stored, expected: impl std::fmt::Display) -> Error {

@@ -6,6 +6,9 @@ use super::Usage;
 use super::factor::matrix::Matrix;
 use super::factor::pair::{Left, Pair};
 use crate::common::error::Result;
+use crate::common::extremes::largest;
+use crate::linalg;
+use crate::mlx::algebra::View;
 
 /// Gives the change to some rows, before the caller's scale, from the weight's values in them.
 /// Rows count from the update's first, and values are in row-major order.
@@ -13,6 +16,67 @@ pub type Reference<'a> = Box<dyn Fn(Range<usize>, &[f64]) -> Result<Vec<f64>> + 
 
 /// All of a weight, as consecutive ranges of rows with their values.
 pub type Blocks<'a> = &'a mut dyn Iterator<Item = Result<(Range<usize>, Vec<f64>)>>;
+
+/// The error that a right merge may have, beyond what follows from the size of its change.
+#[derive(Default)]
+pub struct Leeway {
+    /// For each stored row, the size of terms that are rounded and then cancel. It may be empty.
+    pub terms: Vec<f64>,
+    /// How far any value may be off because a tool decomposes a matrix in f32.
+    pub absolute: f64,
+}
+
+/// The whole weight, as `[out, in]`.
+pub fn whole(usage: Usage, weight: Blocks) -> Result<linalg::Matrix> {
+    let mut stored = linalg::Matrix::zeros(usage.rows, usage.cols)?;
+    for block in weight {
+        let (rows, values) = block?;
+        stored.values[rows.start * usage.cols..][..values.len()].copy_from_slice(&values);
+    }
+    if usage.transposed { stored.transposed() } else { Ok(stored) }
+}
+
+/// The reference of a kind that makes each output's new weights from its number and its old ones.
+/// If an output is a stored column, the whole weight is held.
+pub fn by_output<'a>(
+    usage: Usage<'a>,
+    weight: Blocks,
+    adapt: impl Fn(usize, &[f64]) -> Vec<f64> + 'a,
+) -> Result<Reference<'a>> {
+    let change = move |output, old: &[f64]| combine(adapt(output, old), old, |new, old| new - old);
+    if !usage.transposed {
+        return Ok(Box::new(move |rows, old| {
+            Ok(rows.zip(old.chunks(usage.cols)).flat_map(|(row, old)| change(row, old)).collect())
+        }));
+    }
+    let mut all = whole(usage, weight)?;
+    for (output, values) in all.values.chunks_mut(usage.rows).enumerate() {
+        values.copy_from_slice(&change(output, values));
+    }
+    Ok(Box::new(move |rows, _| Ok(all.columns(rows)?.transposed()?.values)))
+}
+
+/// The reference of a kind that adds the product of `[out, rank]` and `[rank, in]`, whose ranks may
+/// cancel.
+pub fn of_factors<'a>(
+    [b, a]: [linalg::Matrix; 2],
+    usage: Usage,
+) -> Result<(Reference<'a>, Leeway)> {
+    let [left, right] = if usage.transposed { [a.transposed()?, b.transposed()?] } else { [b, a] };
+    let peaks = Vec::from_iter(right.values.chunks(right.cols).map(largest));
+    let size =
+        |row: &[f64]| row.iter().zip(&peaks).fold(0.0, |sum, (k, peak)| (k * peak).hypot(sum));
+    let terms = left.values.chunks(left.cols).map(size).collect();
+    let reference: Reference = Box::new(move |rows, _| {
+        let own = View::new(&left.values[rows.start * left.cols..], rows.len(), left.cols);
+        Ok(linalg::Matrix::product(own, right.view())?.values)
+    });
+    Ok((reference, Leeway { terms, absolute: 0.0 }))
+}
+
+pub fn dot(one: &[f64], other: &[f64]) -> f64 {
+    one.iter().zip(other).map(|(one, other)| one * other).sum()
+}
 
 /// The product of a pair of factors, times a scale.
 pub struct Product<'a> {

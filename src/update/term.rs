@@ -3,10 +3,13 @@
 
 use std::ops::Range;
 
+use super::Usage;
 use super::factor::cache::Cache;
-use super::factor::dense::Dense;
+use super::factor::dense::{Dense, add_scaled};
 use super::factor::pair::Left;
+use super::weight::Weight;
 use crate::common::error::Result;
+use crate::linalg;
 
 /// `scale * left · right`, in the orientation of the stored weight.
 pub struct Product {
@@ -19,10 +22,24 @@ impl Product {
     pub fn new((left, right): (Left, Dense), scale: f64) -> Self {
         Self { left, right, scale: scale as f32 }
     }
+
+    /// The product of `[out, rank]` and `[rank, in]`, times the caller's scale.
+    pub fn computed([b, a]: [linalg::Matrix<f32>; 2], usage: Usage) -> Result<Self> {
+        let sides = if usage.transposed { [a.transposed()?, b.transposed()?] } else { [b, a] };
+        let [left, right] =
+            sides.map(|linalg::Matrix { rows, cols, values }| Dense { rows, cols, values });
+        Ok(Self::new((Left::Held(left), right), usage.strength))
+    }
 }
 
 /// Adds an update's contribution to one block.
 pub type Add = Box<dyn Fn(&mut Block) -> Result<()> + Send + Sync>;
+
+/// Gives the change to a patch, before the caller's scale, in the shape of the patch's values.
+pub type Mix = Box<dyn Fn(&Patch) -> Result<Dense> + Send + Sync>;
+
+/// Works out a product from the whole weight.
+pub type Derive = Box<dyn FnOnce(&Weight) -> Result<Product>>;
 
 /// One update's part of that sum.
 pub enum Term {
@@ -44,6 +61,24 @@ pub enum Term {
     ColumnGains(Vec<f64>),
     /// For each block, the executor multiplies out the products, and then calls the function.
     PerBlock(Vec<Product>, Add),
+    /// The weight times the product, value by value, is added.
+    Gains(Product),
+    /// The change to a value depends on other values of the same output, as in a rotation. The
+    /// inputs fall into runs of `reach`, of which the last may be shorter, and runs do not mix.
+    Mixed { reach: usize, mix: Mix },
+    /// A product is added, which takes a first pass over the weight.
+    Derived(Derive),
+}
+
+/// A part of the weight, for a [`Term::Mixed`].
+pub struct Patch<'a> {
+    pub outputs: &'a [usize],
+    /// Whole runs.
+    pub inputs: Range<usize>,
+    /// Those of the inputs whose change is needed.
+    pub wanted: Range<usize>,
+    /// A row for each of the outputs, however the weight is stored.
+    pub values: &'a Dense,
 }
 
 impl Term {
@@ -78,6 +113,17 @@ impl Sums {
     /// The gain of each row, which is 1 until a term changes it.
     pub fn row_gains(&mut self) -> &mut [f64] {
         self.row_gains.get_or_insert_with(|| vec![1.0; self.shape[0]])
+    }
+
+    /// Adds a multiple of a change that covers the whole block to the extra values.
+    pub fn add(&mut self, mut change: Dense, scale: f32) {
+        if let Some(extra) = &mut self.extra {
+            return add_scaled(&mut extra.values, scale, &change.values);
+        }
+        if scale != 1.0 {
+            change.values.iter_mut().for_each(|value| *value *= scale);
+        }
+        self.extra = Some(change);
     }
 
     /// The values to add to the block, which are 0 until a term changes them.

@@ -25,6 +25,7 @@ mod layer;
 mod layering;
 mod load;
 mod messages;
+mod methods;
 mod names;
 mod own_memory;
 mod pickle;

@@ -148,7 +148,7 @@ fn factors_that_contradict_each_other_are_refused_by_key() {
     refused(mixed, InvalidAdapter, &[&format!("{later}.lora_A"), "lora_b", "mix"]);
     refused(put("lora_A.weight", &[5, 12]), InvalidAdapter, &["rank 5", "rank 4"]);
     refused(put("lora_A.weight", &[0]), InvalidAdapter, &[&a, "ZeRO-3"]);
-    refused(put("lora_E", &[4, 1]), Unsupported, &["lora_E"]);
+    refused(put("lora_F", &[4, 1]), Unsupported, &["lora_F"]);
     refused(put("lora_B.bias", &[12]), InvalidAdapter, &["lora_bias"]);
     refused(put("lora_magnitude_vector", &[12]), InvalidAdapter, &["DoRA", "LoRA"]);
     for shape in [&[][..], &[48], &[4, 12, 1]] {
@@ -261,13 +261,13 @@ fn an_unknown_field_is_refused_unless_it_is_off_or_ignored() {
 fn what_is_not_an_update_of_this_base_is_refused_with_a_remedy() {
     for (field, value, remedy) in [
         ("peft_type", json!("PROMPT_TUNING"), "unmerged"),
-        ("peft_type", json!("OFT"), "merge it with PEFT"),
+        ("peft_type", json!("FOURIERFT"), "merge it with PEFT"),
         ("alora_invocation_tokens", json!([5]), "unmerged"),
         ("use_qalora", json!(true), "unmerged"),
-        ("layer_replication", json!([[0, 2]]), "merge it with PEFT"),
+        ("layer_replication", json!([[0, 2]]), "layers have been copied"),
         ("enable_lora", json!([true, false]), "PEFT that trained it"),
         ("init_lora_weights", json!("pissa_niter_4"), "path_initial_model"),
-        ("init_lora_weights", json!("olora"), "path_initial_model"),
+        ("init_lora_weights", json!("corda"), "path_initial_model"),
         ("init_lora_weights", json!("loftq"), "merge it with PEFT"),
         ("init_lora_weights", json!("novel"), "does not know"),
     ] {

@@ -35,11 +35,10 @@ const CONVERT: &str =
     "save it as plain LoRA, by passing path_initial_model_for_weight_conversion to save_pretrained";
 
 /// Options under which the adapted model is not this base plus an update: why, and what to do.
-const UNFUSABLE: [(&str, &str, &str); 12] = [
+const UNFUSABLE: [(&str, &str, &str); 11] = [
     ("alora_invocation_tokens", "the update applies only after those tokens", KEEP_UNMERGED),
     ("arrow_config", "each token is routed to other adapters", KEEP_UNMERGED),
     ("use_qalora", "the factors act on pooled inputs", KEEP_UNMERGED),
-    ("layer_replication", "the adapted model has more layers than the base", MERGE_WITH_PEFT),
     ("kasa_config", "training truncated the base's weights", MERGE_WITH_PEFT),
     ("use_bdlora", "the factors are block-diagonal", MERGE_WITH_PEFT),
     ("megatron_config", "the factors belong to parallel layers", MERGE_WITH_PEFT),
@@ -68,7 +67,9 @@ const REWRITING_STARTS: [&str; 5] = ["pissa", "olora", "corda", "astra", "lora_g
 /// the fields of such a type would all be listed as unknown.
 pub fn parse(fields: &mut Fields) -> Result<Settings> {
     let kind = kind(fields)?;
-    refuse_unfusable(fields);
+    // These come first, because a kind may hide fields that mean something else to it.
+    let readers = KINDS.iter().map(|each| (each.reader)(fields, Some(kind.method))).collect();
+    refuse_unfusable(fields, kind);
     let alpha_field = kind.alpha_field.unwrap_or("lora_alpha");
     let task_type = fields.text("task_type");
     let names_all_linear = fields.get("target_modules").is_some_and(|list| list == "all-linear");
@@ -76,7 +77,7 @@ pub fn parse(fields: &mut Fields) -> Result<Settings> {
 
     let version_text = fields.text("peft_version").unwrap_or_default();
     let (peft_version, is_development_build) =
-        (version(&version_text), version_text.contains("dev"));
+        (fields.version("peft_version"), version_text.contains("dev"));
     let first_without_doubling = if is_development_build { [0, 21, 1] } else { [0, 22, 0] };
 
     let mut settings = Settings {
@@ -101,7 +102,7 @@ pub fn parse(fields: &mut Fields) -> Result<Settings> {
         saves_biases: fields.text("bias").is_some_and(|bias| bias != "none"),
         target_parameters: fields.parse("target_parameters", pattern::strings).unwrap_or_default(),
         expert_layouts: ExpertLayouts::parse(fields),
-        readers: Some(KINDS.iter().map(|each| (each.reader)(fields, Some(kind.method))).collect()),
+        readers: Some(readers),
         hints: Hints {
             fan_in_fan_out: fields.flag("fan_in_fan_out"),
             peft_version,
@@ -131,6 +132,13 @@ pub fn parse(fields: &mut Fields) -> Result<Settings> {
     if !settings.target_parameters.is_empty() && !names_all_linear {
         settings.selection.targets.get_or_insert_with(|| Modules::List(Default::default()));
     }
+    if kind.rewrites_base() {
+        settings.warnings.push(format!(
+            "this {} adapter was not converted, so it needs the original base; if the model given is the residual that training made of it, pass {}",
+            kind.method,
+            options::ignore_config_field("init_lora_weights")
+        ));
+    }
     fields.ignore(&IRRELEVANT);
     fields.refuse_unknown();
     Ok(settings)
@@ -139,10 +147,7 @@ pub fn parse(fields: &mut Fields) -> Result<Settings> {
 fn kind(fields: &mut Fields) -> Result<&'static Kind> {
     let name = fields.text("peft_type").unwrap_or_else(|| "LORA".into());
     let upper = name.to_ascii_uppercase();
-    let is_stated = |kind: &&Kind| {
-        kind.peft_type.0 == upper && kind.peft_type.1.is_none_or(|flag| fields.flag(flag))
-    };
-    if let Some(kind) = KINDS.iter().find(is_stated) {
+    if let Some(kind) = KINDS.iter().find(|kind| kind.is_stated(&upper, fields)) {
         return Ok(kind);
     }
     let (why, remedy) = match upper.as_str() {
@@ -158,17 +163,23 @@ fn kind(fields: &mut Fields) -> Result<&'static Kind> {
     Err(error!(Unsupported, "peft_type is {name}, which {why}; {remedy}").about("peft_type"))
 }
 
-fn refuse_unfusable(fields: &mut Fields) {
+fn refuse_unfusable(fields: &mut Fields, kind: &Kind) {
     let start = fields.get("init_lora_weights").cloned();
     // Converting to plain LoRA resets this field, and leaves the method's own config behind.
     let is_plain_start = start.as_ref().is_none_or(Value::is_boolean);
-    if let Some(start) = start.filter(|_| !is_plain_start) {
+    if let Some(start) = start.filter(|_| !is_plain_start && !kind.rewrites_base()) {
         let name = start.as_str().unwrap_or_default().to_ascii_lowercase();
         let shown = json::show(&start);
         let error = if name == "loftq" {
             Some(error!(
                 Unsupported,
                 "init_lora_weights is {shown}, so the factors belong to a base that was quantized before training; {MERGE_WITH_PEFT}"
+            ))
+        } else if matches!(&*name, "pissa" | "olora") && fields.flag("use_dora") {
+            Some(error!(
+                Unsupported,
+                "init_lora_weights is {shown} and use_dora is set, which lorafuse does not fuse together; {MERGE_WITH_PEFT}, or, if the model given is the base as training rewrote it, pass {}",
+                options::ignore_config_field("init_lora_weights")
             ))
         } else if REWRITING_STARTS.iter().any(|prefix| name.starts_with(prefix)) {
             Some(error!(
@@ -188,6 +199,14 @@ fn refuse_unfusable(fields: &mut Fields) {
         if let Some(error) = error {
             fields.problems.push(error.about("init_lora_weights"));
         }
+    }
+    // PEFT's own merge is wrong here, because the copies of a layer share their weights.
+    if fields.get("layer_replication").is_some() {
+        let message = format!(
+            "layer_replication is set, so the adapted model has other layers than the base; run the adapter unmerged, or give a base whose layers have been copied as that field lists them, and pass {}",
+            options::ignore_config_field("layer_replication")
+        );
+        fields.refuse("layer_replication", message);
     }
     for (name, why, remedy) in UNFUSABLE {
         if fields.get(name).is_some() && !(is_plain_start && remedy == CONVERT) {
@@ -243,9 +262,4 @@ fn per_module<T: Copy + Default>(
 ) -> PerModule<T> {
     let entries = fields.table(field, read);
     fields.problems.keep(PerModule::new(default, field, entries)).unwrap_or_default()
-}
-
-fn version(text: &str) -> Option<[usize; 3]> {
-    let mut numbers = text.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().ok());
-    Some([numbers.next()??, numbers.next()??, numbers.next()??])
 }

@@ -1,6 +1,7 @@
 //! PEFT's tensors. Each kind of update lists its tensors under PEFT's names, so this only has to
 //! find a module's kind and hand the module to its reader.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::site::{Site, Sites};
@@ -9,7 +10,7 @@ use crate::common::error::Result;
 use crate::common::names;
 use crate::dialect::Dialect;
 use crate::dialect::reading::expert_layouts::ExpertLayouts;
-use crate::dialect::reading::keys::{self, Roles};
+use crate::dialect::reading::keys::{self, Roles, Sorted};
 use crate::dialect::reading::settings::Settings;
 use crate::dialect::reading::{Parsed, Reading};
 use crate::io::fields::Fields;
@@ -17,8 +18,8 @@ use crate::io::header::{Metadata, Stored};
 use crate::update::factor::matrix::Matrix;
 use crate::update::factor::pair::Pair;
 use crate::update::kinds::lora::Lora;
-use crate::update::kinds::{KINDS, Kind, Method, Reader};
-use crate::update::module::{Module, expect_shape};
+use crate::update::kinds::{self, KINDS, Kind, Method, Reader};
+use crate::update::module::{Module, Tensors, expect_shape};
 use crate::update::target::{Change, Experts, Frame, Target};
 
 /// What PEFT takes alpha to be if a config does not state it.
@@ -41,9 +42,10 @@ pub fn read(
     let readers = settings.readers.take().unwrap_or_else(|| unconfigured().collect());
 
     let used = tinker::without_placeholders(tensors);
-    let sorted = keys::sort(&used, &ROLES)?;
+    let mut sorted = keys::sort(&used, &ROLES)?;
     let tinker_names = tinker::Names::of(&sorted, used.len() < tensors.len());
     let (mut reading, scales) = Reading::start(&sorted, metadata, &settings)?;
+    let (shared, mut emptied) = (take_shared(&mut sorted), HashSet::new());
     let sites = Sites::new(&settings, &sorted.attentions);
     let mut groups = sorted.factors.into_iter().peekable();
     while let Some(((path, depth), tensors)) = groups.next() {
@@ -64,20 +66,37 @@ pub fn read(
             let is_named_by_parent =
                 site == Site::AttentionOutput || is_in_selected_wrapper(&path, &settings);
             let config_path = if is_named_by_parent { names::parent(&path) } else { &path };
-            let module = Module {
+            let mut module = Module {
                 path: usual.as_deref().unwrap_or(&path),
                 config_path,
                 tensors,
                 scales: &scales,
             };
-            let is_own = |kind: &Kind| kind.tensors.iter().any(|role| module.get(role).is_some());
+            let is_own = |kind: &Kind| kind.owns(&module, settings.method);
             let at = KINDS.iter().position(is_own).expect("every role belongs to a kind");
             let (kind, reader) = (&KINDS[at], &readers[at]);
+            module.tensors.extend(shared.iter().filter(|it| kind.tensors.contains(&it.0)).cloned());
+            emptied.extend(kinds::are_emptied(&module.tensors).then(|| path.to_string()));
             reading.add(kind, module, |module| read_site(module, site, kind, reader, &settings));
         }
     }
     let parsed = reading.finish(sorted.whole)?;
+    settings.selection.emptied = emptied;
     Ok(Parsed { selection: settings.selection, ..parsed })
+}
+
+/// Takes out the tensors that PEFT keeps beside the model, for all modules of their kind. If there
+/// is no such module they stay, and are refused as a module of their own.
+fn take_shared(sorted: &mut Sorted) -> Tensors {
+    let key = ("base_model".into(), 0);
+    let Some(own) = sorted.factors.get(&key) else { return Tensors::new() };
+    let kind = KINDS.iter().find(|kind| {
+        own.iter().all(|(role, _)| kinds::SHARED.contains(role) && kind.tensors.contains(role))
+    });
+    let others = sorted.factors.iter().filter(|(other, _)| **other != key);
+    let mut roles = others.flat_map(|(_, tensors)| tensors).map(|(role, _)| role);
+    let is_used = kind.is_some_and(|kind| roles.any(|role| kind.tensors.contains(role)));
+    is_used.then(|| sorted.factors.remove(&key)).flatten().unwrap_or_default()
 }
 
 /// Gemma 4's towers wrap each linear layer in a module that clips its values. Axolotl and Unsloth
@@ -105,7 +124,7 @@ fn read_site(
     }
     let mut targets = reader(module)?;
     if site == Site::AttentionInput {
-        targets[0].parameter = "in_proj_weight".into();
+        targets.iter_mut().take(1).for_each(|it| it.parameter = "in_proj_weight".into());
     } else if site == Site::AttentionOutput && settings.doubles_attention_output {
         targets.iter_mut().for_each(|target| target.scale *= 2.0);
     }

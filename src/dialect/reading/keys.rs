@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::common::error::{Error, Problems, Result, bail, ensure, error};
 use crate::common::names;
 use crate::io::header::Stored;
+use crate::update::kinds;
 use crate::update::module::Tensors;
 
 /// The names that `torch.compile`, FSDP and activation checkpointing put into paths.
@@ -138,15 +139,16 @@ fn duplicates(one: &Stored, other: &Stored) -> Error {
 
 const UNGATHERED: &str = "the shards of a DeepSpeed ZeRO-3 or FSDP run were probably never gathered; save again with gathering on (stage3_gather_16bit_weights_on_model_save)";
 
-fn check_tensors(tensors: &[Arc<Stored>]) -> Result<()> {
+fn check_tensors(tensors: &[Arc<Stored>], sorted: &Sorted) -> Result<()> {
     ensure!(
         !tensors.is_empty(),
         InvalidAdapter,
         "the file is empty of tensors. If it came from distributed training, {UNGATHERED}"
     );
-    if let [first, rest @ ..] =
-        &tensors.iter().filter(|tensor| tensor.count() == 0).collect::<Vec<_>>()[..]
-    {
+    let emptied = sorted.factors.values().filter(|module| kinds::are_emptied(module));
+    let emptied: HashSet<_> = emptied.flatten().map(|(_, tensor)| &tensor.name).collect();
+    let is_lost = |tensor: &&Arc<Stored>| tensor.count() == 0 && !emptied.contains(&tensor.name);
+    if let [first, rest @ ..] = &tensors.iter().filter(is_lost).collect::<Vec<_>>()[..] {
         bail!(
             InvalidAdapter,
             "{} tensors have size zero, such as {}: {UNGATHERED}",
@@ -158,7 +160,6 @@ fn check_tensors(tensors: &[Arc<Stored>]) -> Result<()> {
 }
 
 pub fn sort<'a>(tensors: &'a [Arc<Stored>], roles: &Roles) -> Result<Sorted<'a>> {
-    check_tensors(tensors)?;
     let paths: Vec<_> = tensors.iter().map(|tensor| unwrap(&tensor.name)).collect();
     let factors = || paths.iter().filter_map(|path| roles.parse(path));
     let adapter_names: BTreeSet<_> = factors().filter_map(|factor| factor.adapter_name).collect();
@@ -211,6 +212,7 @@ pub fn sort<'a>(tensors: &'a [Arc<Stored>], roles: &Roles) -> Result<Sorted<'a>>
             problems.push(duplicates(&earlier, tensor));
         }
     }
+    check_tensors(tensors, &sorted)?;
     // PEFT saves a trained module both under `modules_to_save` and under its plain key. A raw state
     // dict has only the former.
     for (path, tensor) in copies {

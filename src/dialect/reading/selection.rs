@@ -17,6 +17,8 @@ pub struct Selection {
     /// The entries of `target_parameters`.
     pub parameters: HashSet<String>,
     pub excluded: Option<Modules>,
+    /// The modules whose update training removed, so that they rightly have no factors.
+    pub emptied: HashSet<String>,
     /// The layer numbers, and the patterns that find a path's number.
     pub layers: Option<(BTreeSet<usize>, Vec<Pattern>)>,
     /// Whether the token embedding and the head may have factors without being listed.
@@ -72,6 +74,9 @@ impl Selection {
     pub fn selects(&self, candidate: &Candidate) -> Result<bool> {
         let Candidate { path, is_adapted_elsewhere, later_layers } = *candidate;
         let module = names::parent(path);
+        if self.emptied.contains(module) {
+            return Ok(false);
+        }
         let is_among_last =
             later_layers.zip(self.last_layers).is_some_and(|(later, last)| later < last);
         if let Some(keys) = &self.keys {

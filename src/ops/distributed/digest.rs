@@ -33,6 +33,8 @@ pub fn of(plan: &Plan, checkpoint: Option<&Checkpoint>, proceed: Proceed) -> Res
     let [version, adapters, base, options] = &mut digests;
     write!(version, "{}", env!("CARGO_PKG_VERSION")).ok();
     for member in &plan.members {
+        // The same tensors are PiSSA or plain LoRA, as the config is read.
+        write!(adapters, "{:?}", member.contents.methods).ok();
         for target in &member.contents.targets {
             write!(adapters, "{:?}", (target.path(), target.scale, member.weight)).ok();
             if let Change::Update(update, _) = &target.change

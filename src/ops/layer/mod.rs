@@ -169,7 +169,7 @@ pub fn layer(members: &[Member], module: &str) -> Result<Layer> {
     for (member, target) in lookup::targets_of(members, module)? {
         member.contents.check_is_in_own_order("be applied unfused")?;
         let pair = match &target.change {
-            Change::Update(update, Frame::Linear) => update.plain_lora(),
+            Change::Update(update, Frame::Linear | Frame::Flat) => update.plain_lora(),
             _ => None,
         };
         let Some(pair) = pair else {

@@ -150,11 +150,11 @@ impl Gathering<'_> {
             Change::Update(update, frame) => {
                 let (pair, magnitudes) = update.low_rank().ok_or_else(|| cannot(update.name()))?;
                 let layer = match frame {
-                    Frame::Linear => Layer::Linear,
+                    Frame::Linear | Frame::Flat => Layer::Linear,
                     Frame::Embedding => Layer::Embedding,
                     Frame::Convolution(inner) if is_own => Layer::Convolution(inner.clone()),
                     Frame::Convolution(_) => return Err(cannot("factors for a convolution")),
-                    Frame::Stored | Frame::Flat => return Err(cannot("target_parameters")),
+                    Frame::Stored => return Err(cannot("target_parameters")),
                 };
                 if target.parameter != "weight" {
                     return Err(cannot("factors for a MultiheadAttention"));

@@ -175,10 +175,10 @@ impl Comparison<'_> {
             let base = self.replaced.as_ref().unwrap_or(source).storage.real();
             Tolerance::new(source.storage, base, fused.storage, &self.edits)
         };
-        let blocks = || {
+        let blocks = |rows: &Range<usize>| {
             let size =
                 self.portion.as_ref().map_or(source.block_size(), |it| it.block_size(source));
-            pieces(self.rows.clone(), size / cols).map(|rows| {
+            pieces(rows.clone(), size / cols).map(|rows| {
                 options.proceed()?;
                 let values = match &self.portion {
                     Some(portion) => portion.read(source, rows.clone())?,
@@ -188,20 +188,24 @@ impl Comparison<'_> {
             })
         };
         let references = self.edits.iter().map(|edit| {
-            let own = blocks().map(|block| block.map(|(rows, old)| (edit.own_rows(rows), old)));
+            let own =
+                blocks(&edit.rows).map(|block| block.map(|(rows, old)| (edit.own_rows(rows), old)));
             let mut weight: Box<dyn Iterator<Item = _>> = match edit.update.joined() {
                 Some(joined) => Box::new(joined_blocks(self.base, joined, *cols)?),
                 None => Box::new(own),
             };
             let usage = edit.usage(*cols, cache);
             let product = edit.update.plain_lora().map(|it| Product::new(it, usage.scale, usage));
-            Ok((edit, edit.update.reference(usage, &mut weight)?, product.transpose()?))
+            let (reference, leeway) = edit.update.reference_with_leeway(usage, &mut weight)?;
+            Ok((edit, reference, leeway, product.transpose()?))
         });
         let references = references.collect::<Result<Vec<_>>>()?;
+        let slack: f64 =
+            references.iter().map(|(edit, _, it, _)| edit.strength.abs() * it.absolute).sum();
 
         let mut tally = Tally::default();
         let [mut new, mut bounds, mut steps] = [(); 3].map(|()| vec![0.0; *cols]);
-        for block in blocks() {
+        for block in blocks(&self.rows) {
             let (block, mut old) = block?;
             let fused_rows = self.fused_rows(block.clone());
             if fused_rows.is_empty() {
@@ -210,10 +214,12 @@ impl Comparison<'_> {
             let found = fused.rows(fused_rows.clone(), *cols)?;
             let gaps = if is_exact { None } else { fused.gaps(fused_rows.clone(), *cols)? };
             let mut gaps = gaps.iter().flat_map(|gaps| gaps.chunks(*cols));
-            let changes = references.iter().map(|(edit, reference, product)| {
+            let changes = references.iter().map(|(edit, reference, leeway, product)| {
                 let rows = edit.own_rows(block.clone());
                 let terms = product.as_ref().map(|product| product.term_sizes(rows.clone()));
-                Ok((edit.strength, reference(rows, &old)?, terms.transpose()?))
+                let terms =
+                    terms.transpose()?.or_else(|| leeway.terms.get(rows.clone()).map(Vec::from));
+                Ok((edit.strength, reference(rows, &old)?, terms))
             });
             let changes = changes.collect::<Result<Vec<_>>>()?;
             let is_here = |row: &usize| !self.fused_rows(*row..row + 1).is_empty();
@@ -235,6 +241,9 @@ impl Comparison<'_> {
                 if let Some(gaps) = gaps.next() {
                     bounds.iter_mut().zip(gaps).for_each(|(bound, gap)| *bound += gap);
                     steps.copy_from_slice(gaps);
+                }
+                if slack > 0.0 {
+                    bounds.iter_mut().for_each(|bound| *bound += slack);
                 }
                 if self.has_gained_one {
                     // The values are rounded once more, at their new size.

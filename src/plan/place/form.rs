@@ -173,7 +173,7 @@ impl<'a> FormGuard<'a> {
             shape: self.catalog.shape(key).unwrap_or_default(),
             is_whole,
             is_as_stored: is_whole || matches!(target.change, Change::Update(_, Frame::Stored)),
-            is_flattened: matches!(&target.change, Change::Update(update, Frame::Flat) if update.shape().iter().all(Option::is_some)),
+            is_flattened: matches!(&target.change, Change::Update(update, Frame::Flat) if !update.is_per_channel() && !matches!(update.shape(), [Some(_), None])),
             is_by_expert: matches!(target.change, Change::Experts(_)),
         }
     }

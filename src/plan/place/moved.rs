@@ -56,6 +56,12 @@ pub fn onto(piece: &Piece, view: &View, target: &Target, effect: Effect) -> Resu
         piece.storage
     );
     if let Some(rows) = piece.take.clone() {
+        ensure!(
+            update.can_be_cut(),
+            Unsupported,
+            "{path} has {}, which cannot be divided among the tensors that the base has for it, such as {key}; use a copy of the base that has the adapter's names",
+            update.name()
+        );
         update = match update.plain_lora().filter(|_| !transposed) {
             Some(pair) => Arc::new(Lora(Pair { b: pair.b.row_range(rows), ..pair.clone() })),
             None => {

@@ -11,11 +11,12 @@ use crate::codec::{Storage, describe, has_weight, traces};
 use crate::common::dtype::DType;
 use crate::common::error::{Result, bail, ensure};
 use crate::common::{limits, names, options};
-use crate::family::roles;
 use crate::family::transform::Expert;
+use crate::family::{rescaled, roles};
 use crate::io::header::Stored;
 use crate::plan::place::effect::Region;
 use crate::plan::place::{Effect, Placed};
+use crate::update::Fit;
 use crate::update::factor::matrix::{self, Matrix};
 use crate::update::kinds::whole::Whole;
 use crate::update::target::Frame;
@@ -257,6 +258,14 @@ impl Guard<'_> {
                 shown.join(", ")
             );
         }
+        let fit = Fit {
+            shape: if *transposed { [step.cols, rows.len()] } else { [rows.len(), step.cols] },
+            taps: if *region == Region::All { shape.iter().skip(2).product() } else { 1 },
+            is_quantized: step.from.is_quantized(),
+            is_scaled_table: *frame == Frame::Embedding
+                && rescaled::scales_within_embedding(&self.catalog.config),
+        };
+        update.check_fit(fit).map_err(|error| error.within(key))?;
         if let Some((indices, _)) = update.replaced_rows() {
             let past = indices.iter().max().filter(|index| **index >= rows.len());
             ensure!(

@@ -47,6 +47,7 @@ impl Edit {
             transposed: self.transposed,
             scale: self.scale,
             strength: self.strength,
+            rows: self.rows.len(),
             cols,
             cache,
         }

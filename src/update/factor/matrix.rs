@@ -23,6 +23,8 @@ pub struct Matrix {
     strides: [usize; 2],
     /// The length of the tensor's rows, if this view is one of many narrow groups of its columns.
     grouped_width: Option<NonZeroUsize>,
+    /// A multiplier for each index of the tensor's first axis.
+    gains: Option<Arc<Stored>>,
 }
 
 impl Matrix {
@@ -35,12 +37,18 @@ impl Matrix {
             cols,
             strides: [cols, 1],
             grouped_width: None,
+            gains: None,
         }
     }
 
     /// The tensor with its first axis as the rows, and all its other axes flattened into columns.
     pub fn of(tensor: &Arc<Stored>) -> Self {
         Self::with_cols(tensor, tensor.shape.iter().skip(1).product())
+    }
+
+    /// The same, with each row multiplied by its value in `gains`.
+    pub fn with_row_gains(tensor: &Arc<Stored>, gains: &Arc<Stored>) -> Self {
+        Self { gains: Some(gains.clone()), ..Self::of(tensor) }
     }
 
     /// All values in one row.
@@ -86,6 +94,20 @@ impl Matrix {
     /// Reads the values, and refuses any that is not finite. The memory that this takes follows the
     /// size of the view, and not that of its tensor.
     pub fn read(&self, cache: &Cache) -> Result<Dense> {
+        let mut dense = self.read_stored(cache)?;
+        if let Some(gains) = &self.gains {
+            let gains = read_span(gains, 0, gains.count())?;
+            let (width, [down, across]) = (self.tensor.count() / gains.len(), self.strides);
+            for (row, values) in dense.values.chunks_mut(self.cols).enumerate() {
+                for (col, value) in values.iter_mut().enumerate() {
+                    *value *= gains[(self.start + row * down + col * across) / width];
+                }
+            }
+        }
+        Ok(dense)
+    }
+
+    fn read_stored(&self, cache: &Cache) -> Result<Dense> {
         let Self { rows, cols, strides, .. } = *self;
         let span = (rows - 1) * strides[0] + (cols - 1) * strides[1] + 1;
         if span <= 2 * rows * cols {
@@ -120,7 +142,7 @@ impl Matrix {
                 }
                 Ok(dense)
             }
-            ([1, _], _) => self.t().read(cache)?.transposed(),
+            ([1, _], _) => self.t().read_stored(cache)?.transposed(),
             // This is one expert of an interleaved stack, so the smaller stride divides the larger.
             ([down, across], _) => {
                 let period = down.min(across);
@@ -147,7 +169,7 @@ impl Matrix {
     }
 
     pub fn is_zero(&self) -> bool {
-        self.is_all(0.0)
+        self.is_all(0.0) || self.gains.as_ref().is_some_and(|gains| Self::vector(gains).is_zero())
     }
 
     /// Whether every value of the whole tensor is this one. Reading stops at the first that is not.

@@ -1,5 +1,6 @@
 //! The small matrices that updates are made of.
 
+pub mod blocks;
 pub mod cache;
 pub mod dense;
 pub mod matrix;

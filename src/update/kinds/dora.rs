@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Kind, Method, lora};
+use super::{Kind, Method, Variant, lora};
 use crate::common::error::Result;
 use crate::io::header::Stored;
 use crate::update::factor::matrix::Matrix;
@@ -16,7 +16,7 @@ const MAGNITUDES: &str = "lora_magnitude_vector";
 
 pub const KIND: Kind = Kind {
     method: Method::Dora,
-    peft_type: ("LORA", Some("use_dora")),
+    peft_type: ("LORA", Some(Variant::Flag("use_dora"))),
     tensors: &[MAGNITUDES],
     reader: |fields, stated| {
         lora::reader(fields, stated, |module, pair, frame| {

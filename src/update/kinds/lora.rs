@@ -1,8 +1,11 @@
 //! LoRA: `W + s B·A`.
 
+use std::sync::Arc;
+
 use super::{Kind, Method, Reader, lora_bias};
 use crate::common::error::Result;
 use crate::io::fields::Fields;
+use crate::io::header::Stored;
 use crate::update::factor::matrix::Matrix;
 use crate::update::factor::pair::Pair;
 use crate::update::module::{Module, expect_shape};
@@ -44,7 +47,11 @@ pub(super) fn reader(
 /// The factors of a linear layer, an embedding or a convolution.
 pub fn read_factors(module: &mut Module) -> Result<(Pair, Frame)> {
     let is_embedding = EMBEDDING.iter().any(|role| module.get(role).is_some());
-    let [a, b] = module.take(if is_embedding { EMBEDDING } else { LINEAR })?;
+    factors(module.take(if is_embedding { EMBEDDING } else { LINEAR })?, is_embedding)
+}
+
+/// The same from its two tensors, for kinds that save them as LoRA does.
+pub(super) fn factors([a, b]: [Arc<Stored>; 2], is_embedding: bool) -> Result<(Pair, Frame)> {
     expect_shape(&a, a.shape.len() == 2 || (a.shape.len() > 2 && !is_embedding), "[rank, in]")?;
     let is_pointwise = b.shape.len() == a.shape.len() && b.shape[2..].iter().all(|taps| *taps == 1);
     expect_shape(&b, is_pointwise, "[out, rank]")?;

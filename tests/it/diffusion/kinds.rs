@@ -300,3 +300,30 @@ fn the_norm_of_an_update_takes_in_its_core() {
     let norms = Adapter::open(&file).unwrap().update_norms().unwrap();
     assert!((norms[0].norm() / wanted - 1.0).abs() < 1e-6);
 }
+
+#[test]
+fn pefts_other_methods_go_into_rows_of_a_joined_layer_and_are_not_divided() {
+    use crate::methods::cases;
+    let fusion = |case: &cases::Case| {
+        Fusion::new().adapter(&Adapter::open(cases::save(&case.draft)).unwrap(), 1.0)
+    };
+    let methods = |module, shape: [usize; 2]| {
+        [
+            cases::oft(module, shape[1], 2, json!({}), cases::NEUMANN),
+            cases::boft(module, shape, 1, 2),
+            cases::hra(module, shape[1], false),
+            cases::vera(module, shape),
+            cases::hira(module, shape),
+            cases::olora(module, shape),
+        ]
+    };
+    let (joined, key) = (flux_original(), "double_blocks.0.img_attn.qkv.weight");
+    let old = rows(&joined.values[key], D, D);
+    for case in methods("transformer_blocks.0.attn.to_k", [D, D]) {
+        let change = placed(&(case.adapt)(&old).plus(-1.0, &old), D, 3 * D);
+        joined.assert_updated(&fused_with(joined.file(), fusion(&case)).unwrap(), &[(key, change)]);
+    }
+    for case in methods("double_blocks.0.img_attn.qkv", [3 * D, D]) {
+        refused(fused_with(flux().file(), fusion(&case)), Unsupported, &[case.name, "divided"]);
+    }
+}

@@ -4,6 +4,7 @@ use lorafuse::ErrorKind::*;
 use lorafuse::{Adapter, Checkpoint, Dialect, Fusion, Result, SaveOptions};
 
 use super::*;
+use crate::methods::cases;
 
 fn empty(architecture: &str, alpha: f32) -> Gguf {
     let mut file = Gguf::new(architecture, &[]);
@@ -133,4 +134,21 @@ fn what_llama_cpp_would_apply_otherwise_is_not_saved() {
     let plain = Adapter::open(lora().save()).unwrap();
     let saved = plain.save(Folder::new().join("a.gguf"), Dialect::Gguf, &SaveOptions::new());
     refused(saved, InvalidArgument, &["GGUF file"]);
+}
+
+#[test]
+fn other_methods_are_saved_if_they_only_add_a_product() {
+    let base = converted(&llama().tensors);
+    let mut saved = Vec::new();
+    for case in cases::streamed(K, [16, WIDTH]) {
+        let folder = cases::save(&case.draft);
+        match save(&Adapter::open(&folder).unwrap(), &base) {
+            Ok(file) => {
+                assert_same_values(&applied(&base, &file), &base.fuse(&folder).unwrap().0);
+                saved.push(case.name);
+            }
+            refusal => drop(refused(refusal.map(drop), Unsupported, &[case.name, "fuse"])),
+        }
+    }
+    assert_eq!(saved, ["AdaLoRA", "VeRA", "MiSS"]);
 }

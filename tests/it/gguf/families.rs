@@ -4,6 +4,7 @@ use lorafuse::ErrorKind::*;
 use lorafuse::{Adapter, DType, Fusion};
 
 use super::*;
+use crate::methods::cases;
 
 /// Converting a fusion gives what fusing into the converted base gives.
 #[track_caller]
@@ -228,5 +229,28 @@ fn an_update_of_rows_that_were_cut_from_gemma_3_gets_the_other_route() {
     for (fitting, longer) in drafts(TOKENS).into_iter().zip(drafts(TOKENS + 2)) {
         base.fuse(fitting.save()).unwrap();
         refused(base.fuse(longer.save()), Unsupported, &["cuts", "convert_hf_to_gguf.py"]);
+    }
+}
+
+#[test]
+fn updates_that_read_the_weight_follow_the_order_of_its_rows() {
+    let (model, base) = (llama(), converted(&llama().tensors));
+    for case in cases::all(Q, [WIDTH, WIDTH]) {
+        let (adapter, key) = (cases::save(&case.draft), format!("{Q}.weight"));
+        let mut want = model.clone();
+        want.tensors.insert(key.clone(), (case.adapt)(&model.get(&key)).f32());
+        assert_same_values(&base.fuse(&adapter).unwrap().0, &converted(&want.tensors));
+    }
+}
+
+#[test]
+fn updates_that_read_the_weight_follow_the_order_of_its_columns() {
+    let counts = [("ssm.group_count", 2), ("ssm.time_step_rank", 6), ("ssm.inner_size", 48)];
+    let (weight, key) = (Random(2).array(&[24, 48], 1.0), "blk.0.ssm_out.weight");
+    let dealt = |values: &Nd| swapped(&values.t(), [1, 2, 3, 8]).t();
+    let base = Gguf::new("qwen35", &counts).add(key, &dealt(&weight)).clone();
+    for case in cases::all("model.language_model.layers.0.linear_attn.out_proj", [24, 48]) {
+        let (fused, _) = base.fuse(cases::save(&case.draft)).unwrap();
+        assert_rounded(&fused.tensors[key].tensor(), &dealt(&(case.adapt)(&weight)));
     }
 }

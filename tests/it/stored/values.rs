@@ -1,6 +1,7 @@
 //! Every value of every variant, beside the tests' own decoding.
 
 use super::*;
+use crate::methods::cases;
 
 /// It has more than one block, and rows that cross bitsandbytes' runs and end in FP8's tiles.
 const SHAPE: [usize; 2] = [288, 480];
@@ -182,5 +183,22 @@ fn a_conv1d_is_stored_as_a_linear_layer_and_comes_out_as_it_was() {
         let layers = fusion.plan(&model.map().catalog()).unwrap().layers().unwrap();
         let layer = layers.get(&format!("{module}.weight")).unwrap().unwrap();
         assert_eq!([layer.outputs(), layer.inputs()], shape);
+    }
+}
+
+#[test]
+fn updates_that_read_the_weight_work_in_each_format() {
+    // GPTQ and AWQ store the inputs as rows, and here those take two bands.
+    let shape = [736, 192];
+    let formats = layouts::all(SMALL).into_iter().map(|layout| (layout, SMALL));
+    let large = [(layouts::gptq(shape, 4, json!({})), shape), (layouts::awq(shape), shape)];
+    for (layout, shape) in formats.chain(large) {
+        let model = model_of(&layout, &[Q]);
+        let old = decode(&layout, &model.map(), Q, shape).0;
+        let rotation = cases::oft(Q, shape[1], 12, json!({}), cases::NEUMANN);
+        for case in [rotation, cases::hra(Q, shape[1], false), cases::hira(Q, shape)] {
+            let result = fused(&model, &case.draft.save(), Fusion::new()).unwrap();
+            assert_within_a_gap(&layout, &decode(&layout, &result, Q, shape), &(case.adapt)(&old));
+        }
     }
 }

@@ -49,7 +49,8 @@ fn ignoring_a_field_works_where_it_is_suggested() {
         ("seed", json!({"seed": 42})),
         ("trainer_version", json!({"trainer_version": "1.5"})),
         ("init_lora_weights", json!({"init_lora_weights": "novel"})),
-        ("init_lora_weights", json!({"init_lora_weights": "pissa"})),
+        ("init_lora_weights", json!({"init_lora_weights": "pissa_niter_4"})),
+        ("layer_replication", json!({"layer_replication": [[0, 1], [0, 1]]})),
         ("init_lora_weights", json!({"init_lora_weights": "corda", "corda_config": {"a": 1}})),
     ] {
         let folder = configured(extra);
