@@ -30,6 +30,28 @@ def diffusers_export(model: Path, adapter: Path, output: Path) -> None:
     transformer.save_pretrained(output)
 
 
+def torch_extract(model: Path, tuned: Path, rank: int, output: Path) -> None:
+    """The usual script: `svd_lowrank` with its defaults on each matrix that changed."""
+    import torch
+    from safetensors import safe_open
+    from safetensors.torch import save_file
+
+    factors = {}
+    with (
+        safe_open(model / "model.safetensors", "pt") as old,
+        safe_open(tuned / "model.safetensors", "pt") as new,
+    ):
+        for key in new.keys():  # noqa: SIM118
+            before, after = old.get_tensor(key), new.get_tensor(key)
+            if before.ndim == 2 and not torch.equal(before, after):
+                u, s, v = torch.svd_lowrank(after.float() - before.float(), q=rank)
+                module = f"base_model.model.{key.removesuffix('.weight')}"
+                factors[f"{module}.lora_A.weight"] = v.T.contiguous()
+                factors[f"{module}.lora_B.weight"] = (u * s).contiguous()
+    output.mkdir()
+    save_file(factors, output / "adapter_model.safetensors")
+
+
 def mlx_load(model: Path, adapter: Path | None) -> None:
     """Print the seconds from files to evaluated weights, without imports or the tokenizer."""
     import mlx.core as mx
@@ -58,6 +80,10 @@ def main() -> None:
         export.set_defaults(job=job)
         for name in ("model", "adapter", "output"):
             export.add_argument(name, type=Path)
+    extract = jobs.add_parser("torch-extract")
+    extract.set_defaults(job=torch_extract)
+    for name in ("model", "tuned", "rank", "output"):
+        extract.add_argument(name, type=int if name == "rank" else Path)
     load = jobs.add_parser("mlx-load")
     load.set_defaults(job=mlx_load)
     load.add_argument("model", type=Path)

@@ -10,6 +10,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
+import adapter_sections
 import diffusion_sections
 import export_sections
 import factor_sections
@@ -38,6 +39,8 @@ SECTIONS = {
     "diffusion": (diffusion_sections.export, "binary"),
     "reflink": (reflink_sections.reflink, "binary"),
     "factors": (factor_sections.factors, "binary"),
+    "rank": (adapter_sections.rank, "binary"),
+    "extract": (adapter_sections.extract, "binary"),
     "planning": (planning_sections.planning, "binary"),
     "limits": (planning_sections.limits, "binary"),
     "load": (library_sections.load, "probe"),

@@ -34,6 +34,7 @@
 //! - A [`Slot`] changes adapters while the model stays loaded.
 //! - [`Plan::layers`] gives each update as a [`Layer`], which applies it without fusing.
 //! - [`Adapter::blend`] and [`Adapter::save`] make new adapters for PEFT and mlx-lm.
+//! - [`extract()`] turns a fine-tuned model into an adapter, and a [`Rank`] makes an adapter smaller.
 //! - A [`Stage`] loads one part of a model that is too big for one machine, and [`distributed`]
 //!   joins the machines.
 //! - A [`Summary`] gives the outcome of a job as the command prints it, for another front end.
@@ -70,6 +71,7 @@ pub use api::adapter::{Adapter, SaveOptions};
 pub use api::catalog::Catalog;
 pub use api::checkpoint::Checkpoint;
 pub use api::distributed;
+pub use api::extract::{ExtractOptions, extract};
 pub use api::fused::Fused;
 pub use api::fusion::{Fusion, load};
 pub use api::inputs::{Inputs, Opened};
@@ -92,10 +94,13 @@ pub use dialect::Dialect;
 pub use dialect::reading::scale::ScaleSource;
 pub use exec::{Progress, RunOptions};
 pub use hub::Event;
+pub use linalg::Rank;
 pub use mlx::tensor::Tensor;
 pub use ops::export::ExportOptions;
 pub use ops::layer::{Layer, Layers};
 pub use ops::save::SaveReport;
+pub use ops::save::kept::Approximation;
+pub use ops::save::prune::BlendMethod;
 pub use ops::verify::{Finding, FindingKind, Verification};
 pub use plan::place::layout::{Conv1dPolicy, Layout};
 pub use plan::report::{Action, Report, TensorReport};
@@ -111,6 +116,10 @@ struct LibraryManual;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/serving.md")]
 struct ServingManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/adapter-tools.md")]
+struct AdapterToolsManual;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/stages.md")]

@@ -11,7 +11,7 @@ list of either. Keyword arguments are the flags of the `lorafuse` command, with 
 from contextlib import suppress
 
 from lorafuse import mlx_lm
-from lorafuse._files import check, convert, fuse, inspect, verify
+from lorafuse._files import check, convert, extract, fuse, inspect, verify
 from lorafuse._loader import require_mlx
 from lorafuse._memory import Weights, fuse_into, load
 from lorafuse._options import Adapters, Source
@@ -28,6 +28,7 @@ __all__ = [
     "Weights",
     "check",
     "convert",
+    "extract",
     "fuse",
     "fuse_into",
     "inspect",

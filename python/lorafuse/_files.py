@@ -9,6 +9,7 @@ from lorafuse._options import (
     Adapters,
     CheckOptions,
     ConvertOptions,
+    ExtractOptions,
     FuseOptions,
     InspectOptions,
     Source,
@@ -72,6 +73,16 @@ def convert(
     """
     arguments = {"adapter": adapter_texts(adapter), "output": output, "to": to, "model": model}
     return _run("convert", flags(ConvertOptions, options, **arguments))
+
+
+def extract(
+    model: Source, tuned: Source, output: Source, **options: Unpack[ExtractOptions]
+) -> Report:
+    """Turns a fine-tune of `model` into an adapter for PEFT. It needs `rank` or `energy`.
+
+    print(lorafuse.extract("org/base", "tuned", "adapter", rank=32).kept)
+    """
+    return _run("extract", flags(ExtractOptions, options, model=model, tuned=tuned, output=output))
 
 
 def _run(subcommand: str, arguments: list[str]) -> Report:

@@ -25,8 +25,16 @@ class AdapterOptions(InspectOptions, total=False):
     tokenizer: Source | None
 
 
-class ConvertOptions(AdapterOptions, total=False):
+class ExtractOptions(TypedDict, total=False):
+    rank: int | None
+    energy: float | None
     overwrite: bool
+    threads: int | None
+
+
+class ConvertOptions(AdapterOptions, ExtractOptions, total=False):
+    method: Literal["sum", "ties", "dare"] | None
+    density: float | None
 
 
 class PlanOptions(AdapterOptions, total=False):

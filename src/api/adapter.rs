@@ -14,7 +14,10 @@ use crate::adapter::norm::{self, UpdateNorm};
 use crate::adapter::{self, Member, ReadOptions};
 use crate::common::error::{Problems, Result};
 use crate::dialect::Dialect;
+use crate::exec::Progress;
+use crate::linalg::Rank;
 use crate::ops::layer::{self, Layer};
+use crate::ops::save::prune::BlendMethod;
 use crate::ops::save::{self, SaveReport};
 use crate::plan::place::rename::Rename;
 
@@ -200,10 +203,37 @@ impl SaveOptions {
         self
     }
 
+    /// Saves the best approximation of each module's update that has this rank. The
+    /// [report](SaveReport::approximations) says how much of each was kept.
+    pub fn rank(mut self, rank: Rank) -> Self {
+        self.0.reduction.rank = Some(rank);
+        self
+    }
+
+    /// Combines the parts of a blend in another way than their sum. The result is cut to the
+    /// [rank](Self::rank), which by default is the highest of any part.
+    pub fn method(mut self, method: BlendMethod) -> Self {
+        self.0.reduction.method = method;
+        self
+    }
+
+    /// Cuts ranks on this many threads, from 1 to 1,024. The default is one for each core, and the
+    /// result does not depend on it.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.0.reduction.threads = Some(threads);
+        self
+    }
+
+    /// Calls `progress` while ranks are cut, from one worker at a time.
+    pub fn progress(mut self, progress: impl Fn(&Progress) + Send + Sync + 'static) -> Self {
+        self.0.run = self.0.run.progress(progress);
+        self
+    }
+
     /// Stops soon after `flag` is set, removes what was written, and returns an error of the kind
     /// [`Cancelled`](crate::ErrorKind::Cancelled). A signal handler may set it.
     pub fn cancel_on(mut self, flag: Arc<AtomicBool>) -> Self {
-        self.0.cancel = Some(flag);
+        self.0.run = self.0.run.cancel_on(flag);
         self
     }
 }

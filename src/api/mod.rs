@@ -5,6 +5,7 @@ pub mod adapter;
 pub mod catalog;
 pub mod checkpoint;
 pub mod distributed;
+pub mod extract;
 pub mod fused;
 pub mod fusion;
 pub mod inputs;

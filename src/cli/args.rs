@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use clap::{ArgAction, Args, Parser, Subcommand, ValueHint};
 
-use super::values::{self, Conv1dPolicy, Device, Dialect, Dtype, QuantizedFormat};
+use super::values::{self, BlendMethod, Conv1dPolicy, Device, Dialect, Dtype, QuantizedFormat};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -52,7 +52,14 @@ Examples:
 const CONVERT_EXAMPLES: &str = "\
 Examples:
   lorafuse convert --adapter adapter --to mlx --output adapters --model base
-  lorafuse convert --adapter style:0.7 --adapter code:0.3 --to peft --output blend";
+  lorafuse convert --adapter style:0.7 --adapter code:0.3 --to peft --output blend
+  lorafuse convert --adapter adapter --to peft --rank 16 --output smaller
+  lorafuse convert --adapter style --adapter code --method ties --density 0.5 --to peft --output blend";
+
+const EXTRACT_EXAMPLES: &str = "\
+Examples:
+  lorafuse extract --model base --tuned tuned --rank 32 --output adapter
+  lorafuse extract --model org/base --tuned org/tuned --energy 0.9 --output adapter";
 
 const COMPLETIONS_EXAMPLES: &str = "\
 Examples:
@@ -112,6 +119,12 @@ pub enum Job {
     #[command(after_help = CONVERT_EXAMPLES)]
     #[command(override_usage = usage("convert", " --to <TOOL> --output <DIR>"))]
     Convert(ConvertArgs),
+    /// Turn a fine-tuned model into an adapter for PEFT
+    #[command(after_help = EXTRACT_EXAMPLES)]
+    #[command(
+        override_usage = "lorafuse extract --model <MODEL> --tuned <MODEL> <--rank <N>|--energy <SHARE>> --output <DIR> [OPTIONS]"
+    )]
+    Extract(ExtractArgs),
 }
 
 /// The adapters, and how they are read.
@@ -305,4 +318,48 @@ pub struct ConvertArgs {
     /// Replace the output if it holds an adapter and nothing else
     #[arg(long, help_heading = "Result")]
     pub overwrite: bool,
+    #[command(flatten)]
+    pub rank: RankArgs,
+    /// How the adapters are combined
+    #[arg(long, value_enum, default_value = "sum", help_heading = "Result")]
+    pub method: BlendMethod,
+    /// The share of each update's values that ties or dare keeps
+    #[arg(long, value_name = "SHARE", value_parser = values::positive_share, help_heading = "Result")]
+    pub density: Option<f64>,
+    /// How many threads to cut ranks on [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = values::threads(), help_heading = "Running")]
+    pub threads: Option<u16>,
+}
+
+/// The rank that updates are cut to.
+#[derive(Args)]
+#[command(next_help_heading = "Result")]
+pub struct RankArgs {
+    /// Keep the best approximation of this rank
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65536))]
+    pub rank: Option<u32>,
+    /// Give each module the least rank that keeps this share of its update's sum of squares
+    #[arg(long, value_name = "SHARE", conflicts_with = "rank", value_parser = values::positive_share)]
+    pub energy: Option<f64>,
+}
+
+#[derive(Args)]
+pub struct ExtractArgs {
+    /// The base model: a folder, or a hub id as ORG/NAME[@REVISION]
+    #[arg(long, value_name = "MODEL", value_hint = ValueHint::DirPath, help_heading = "Inputs")]
+    pub model: OsString,
+    /// The model that was trained from it
+    #[arg(long, value_name = "MODEL", value_hint = ValueHint::DirPath, help_heading = "Inputs")]
+    pub tuned: OsString,
+    #[command(flatten)]
+    pub rank: RankArgs,
+    /// The folder to write
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Result")]
+    pub output: PathBuf,
+    /// Replace the output if it holds an adapter and nothing else
+    #[arg(long, help_heading = "Result")]
+    pub overwrite: bool,
+    /// How many threads to use [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = values::threads(), help_heading = "Running")]
+    pub threads: Option<u16>,
 }

@@ -1,7 +1,7 @@
 //! `lorafuse convert`.
 
 use indicatif::DecimalBytes;
-use lorafuse::{Adapter, Dialect, Need, SaveOptions, Source, Summary};
+use lorafuse::{Adapter, BlendMethod, Dialect, Need, SaveOptions, Source, Summary};
 
 use super::args::ConvertArgs;
 use super::describe;
@@ -9,8 +9,10 @@ use super::frontend::Frontend;
 use super::inputs::Opening;
 use super::outcome::{Failure, Outcome, Text};
 use super::terminal::counted;
+use super::values;
 
 pub fn run(args: &ConvertArgs, frontend: &dyn Frontend) -> Outcome {
+    let method = method(args)?;
     let mut opening = Opening::of_adapters(frontend, &args.adapters)?;
     if let Some(model) = &args.model {
         opening.base = opening.open_model(Source::parse(model), &Need::saving());
@@ -19,7 +21,12 @@ pub fn run(args: &ConvertArgs, frontend: &dyn Frontend) -> Outcome {
     if !errors.is_empty() {
         return Err(Failure::Refused(errors));
     }
-    let mut options = SaveOptions::new().overwrite(args.overwrite);
+    let mut options = SaveOptions::new().overwrite(args.overwrite).method(method);
+    options = args.rank.chosen().into_iter().fold(options, SaveOptions::rank);
+    options = args.threads.map(usize::from).into_iter().fold(options, SaveOptions::threads);
+    if args.rank.chosen().is_some() || method != BlendMethod::Sum {
+        options = options.progress(frontend.progress("Reducing"));
+    }
     for (from, to) in &args.rename {
         options = options.rename(from, to);
     }
@@ -42,7 +49,18 @@ pub fn run(args: &ConvertArgs, frontend: &dyn Frontend) -> Outcome {
     ));
     base.iter().for_each(|base| text.fact("model", &base.source));
     describe::adapters(&mut text, &adapters);
+    describe::approximations(&mut text, &report);
     let sources = describe::sources(base.as_ref(), &adapters);
     let summary = Summary::of_save(&sources, &report, &args.output, dialect);
     Ok(frontend.success(&text, summary.with_warnings(inputs.warnings())))
+}
+
+fn method(args: &ConvertArgs) -> Result<BlendMethod, Failure> {
+    match (args.method, args.density) {
+        (values::BlendMethod::Sum, None) => Ok(BlendMethod::Sum),
+        (values::BlendMethod::Ties, Some(density)) => Ok(BlendMethod::Ties { density }),
+        (values::BlendMethod::Dare, Some(density)) => Ok(BlendMethod::Dare { density }),
+        (_, Some(_)) => Err(Failure::usage("--density needs --method set to ties or dare")),
+        (_, None) => Err(Failure::usage("ties and dare need --density <SHARE>, such as 0.5")),
+    }
 }

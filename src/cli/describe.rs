@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use lorafuse::{
-    Adapter, AdapterInfo, Checkpoint, InputNames, Layout, Report, ScaleSource, TensorReport,
+    Adapter, AdapterInfo, Checkpoint, InputNames, Layout, Report, SaveReport, ScaleSource,
+    TensorReport,
 };
 
 use super::inputs::{Named, Planned};
@@ -38,6 +39,33 @@ pub fn targets<'a>(modules: impl Iterator<Item = &'a str>) -> String {
     match first.filter(|first| counts.values().all(|count| count == *first)) {
         Some(count) => format!("{} ({count} each)", listed(counts.keys())),
         None => listed(counts.iter().map(|(name, count)| format!("{name} ({count})"))),
+    }
+}
+
+/// How much of the updates an adapter of a lower rank keeps, and what each sort of module keeps.
+pub fn approximations(text: &mut Text, report: &SaveReport) {
+    let Some((kept, worst)) = report.kept().zip(report.least_kept()) else { return };
+    text.fact(
+        "kept",
+        format_args!("{kept:.3} of the energy; least {:.3}, in {}", worst.kept(), worst.module()),
+    );
+    let mut sorts = BTreeMap::<_, Vec<_>>::new();
+    for module in report.approximations() {
+        sorts
+            .entry(module.module().rsplit('.').next().unwrap_or_default())
+            .or_default()
+            .push(module);
+    }
+    let span = |[least, most]: [String; 2]| {
+        if least == most { least } else { format!("{least} to {most}") }
+    };
+    for (name, mut all) in sorts {
+        let last = all.len() - 1;
+        all.sort_by(|one, other| one.kept().total_cmp(&other.kept()));
+        let kept = span([0, last].map(|at| format!("{:.3}", all[at].kept())));
+        all.sort_by_key(|module| module.rank());
+        let ranks = span([0, last].map(|at| all[at].rank().to_string()));
+        text.fact("", format_args!("{name} ({}): {kept} at rank {ranks}", all.len()));
     }
 }
 

@@ -4,11 +4,11 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use lorafuse::{
-    Adapter, Catalog, Checkpoint, Error, Fusion, Inputs, Need, Plan, ReadOptions, Result, Source,
-    Split, Stage,
+    Adapter, Catalog, Checkpoint, Error, Fusion, Inputs, Need, Plan, Rank, ReadOptions, Result,
+    Source, Split, Stage,
 };
 
-use super::args::{AdapterArgs, ComputeArgs, InputArgs, PartArgs, ResultArgs};
+use super::args::{AdapterArgs, ComputeArgs, InputArgs, PartArgs, RankArgs, ResultArgs};
 use super::frontend::Frontend;
 use super::outcome::Failure;
 
@@ -156,6 +156,12 @@ impl ComputeArgs {
             fusion = fusion.threads(threads.into());
         }
         fusion.device(self.device.into())
+    }
+}
+
+impl RankArgs {
+    pub fn chosen(&self) -> Option<Rank> {
+        self.rank.map(|rank| Rank::Fixed(rank as usize)).or(self.energy.map(Rank::Energy))
     }
 }
 

@@ -6,6 +6,7 @@ mod check;
 mod convert;
 pub mod describe;
 mod events;
+mod extract;
 pub mod frontend;
 mod fuse;
 pub mod inputs;
@@ -46,7 +47,10 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
     };
     start_logging(cli.verbose);
     let printer = Printer { as_json: cli.json };
-    if matches!(cli.command, Command::Job(Job::Fuse(_) | Job::Verify(_) | Job::Convert(_))) {
+    if matches!(
+        cli.command,
+        Command::Job(Job::Fuse(_) | Job::Verify(_) | Job::Convert(_) | Job::Extract(_))
+    ) {
         // If MLX cannot start, its first real use reports that.
         lorafuse::mlx::set_cache_limit(CACHE_BYTES).ok();
     }
@@ -73,6 +77,7 @@ pub fn run(job: &Job, frontend: &dyn Frontend) -> Outcome {
         Job::Verify(args) => verify::run(args, frontend),
         Job::Inspect(args) => inspect::run(args, frontend),
         Job::Convert(args) => convert::run(args, frontend),
+        Job::Extract(args) => extract::run(args, frontend),
     }
 }
 

@@ -119,6 +119,16 @@ impl From<Dialect> for lorafuse::Dialect {
     }
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+pub enum BlendMethod {
+    /// The exact weighted sum
+    Sum,
+    /// Keep each update's largest values, and average those whose signs agree
+    Ties,
+    /// Keep values at random, rescale them, and sum
+    Dare,
+}
+
 pub fn bits(text: &str) -> Result<usize, &'static str> {
     text.parse()
         .ok()
@@ -144,6 +154,13 @@ pub fn share(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|share| (0.0..=1.0).contains(share))
         .ok_or("expected a number from 0 to 1, such as 0.1 for a tenth")
+}
+
+pub fn positive_share(text: &str) -> Result<f64, &'static str> {
+    share(text)
+        .ok()
+        .filter(|share| *share > 0.0)
+        .ok_or("expected a number above 0 and at most 1, such as 0.9")
 }
 
 pub fn threads() -> RangedI64ValueParser<u16> {

@@ -1,6 +1,6 @@
 //! What a dialect is given to write, and what it makes of that.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::common::dtype::DType;
@@ -13,6 +13,9 @@ use crate::update::factor::cache::Cache;
 use crate::update::factor::dense::Dense;
 use crate::update::factor::matrix::{self, Matrix};
 use crate::update::factor::sum::{self, Summand};
+
+/// The bytes of a whole tensor that are copied at a time.
+const COPIED: usize = 1 << 20;
 
 #[derive(Clone, PartialEq)]
 pub enum Layer {
@@ -32,14 +35,36 @@ pub struct Factors {
 }
 
 impl Factors {
+    /// The highest among the experts.
     pub fn rank(&self) -> usize {
-        self.sums[0].iter().map(|term| term.pair.rank()).sum()
+        let rank = |terms: &Vec<Summand>| terms.iter().map(|term| term.pair.rank()).sum();
+        self.sums.iter().map(rank).max().unwrap_or(0)
     }
 
     /// `[out, in]`
     pub fn shape(&self) -> [usize; 2] {
         self.sums[0][0].pair.shape()
     }
+}
+
+/// The adapter that a term comes from, and the two parts of the term's scale.
+#[derive(Clone, Copy)]
+pub struct Origin {
+    /// Equal for the terms of one part of a blend, which lie together.
+    pub part: usize,
+    /// The adapter's own scale.
+    pub scale: f64,
+    /// The adapter's weight in the blend.
+    pub weight: f64,
+}
+
+/// What is known of an adapter that was extracted from a model. Its whole tensors keep their types.
+pub struct Extraction {
+    pub class: Option<&'static str>,
+    /// The modules that are replaced whole, with all the modules inside them.
+    pub modules: BTreeSet<String>,
+    /// The modules with factors that are single experts, which transformers stacks as it loads them.
+    pub stacked: BTreeSet<String>,
 }
 
 pub struct Whole {
@@ -54,6 +79,11 @@ pub struct Whole {
 pub struct Gathered {
     /// By module.
     pub factors: BTreeMap<String, Factors>,
+    /// By module, for each term of its sums. Only a blend has them.
+    pub origins: BTreeMap<String, Vec<Origin>>,
+    /// Whether each module is to keep its own rank, where the dialect can state that.
+    pub has_own_ranks: bool,
+    pub extraction: Option<Extraction>,
     /// By parameter.
     pub whole: BTreeMap<String, Whole>,
     /// The scale that the config states. Where a term's own differs, the ratio is multiplied into `b`.
@@ -107,12 +137,8 @@ pub struct Files<'a> {
 /// Tensors that are worked out together, in the order of the file.
 pub enum Piece<'a> {
     /// `a`, `b` and any magnitudes. `orient` turns `[rank, in]` and `[rank, out]` into the first two.
-    Factors {
-        factors: &'a Factors,
-        parts: Vec<Part>,
-        rank: usize,
-        orient: Orient,
-    },
+    Factors { factors: &'a Factors, parts: Vec<Part>, rank: usize, orient: Orient },
+    /// The part is of the tensor's own type, or else `F32`.
     Whole(&'a Stored, Part),
     /// One value, such as an alpha.
     Number(f32, Part),
@@ -133,6 +159,13 @@ impl Piece<'_> {
     }
 
     pub fn write(&self, scale: f64, write: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        if let Self::Whole(tensor, part) = self
+            && part.dtype != DType::F32
+        {
+            let bytes = part.bytes() as usize;
+            let mut ranges = (0..bytes).step_by(COPIED).map(|at| at..bytes.min(at + COPIED));
+            return ranges.try_for_each(|range| write(&tensor.read_range(range)?));
+        }
         let mut write = |values: &[f32]| write(bytemuck::cast_slice(values));
         match self {
             Self::Whole(tensor, _) => matrix::pieces(tensor).try_for_each(|piece| write(&piece?)),

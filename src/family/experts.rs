@@ -3,6 +3,7 @@
 use super::Types;
 use super::conversion::Conversion;
 use crate::catalog::config::Config;
+use crate::common::names;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Projection {
@@ -82,4 +83,48 @@ impl ExpertLayout {
 /// Whether a path is that of an expert's tensor, or of a stack.
 pub fn is_in_experts(path: &str) -> bool {
     CONTAINERS.iter().any(|container| !container.is_empty() && path.contains(container))
+}
+
+/// The list that holds a projection of one numbered expert, such as `mlp.experts` for `mlp.experts.3.w1`.
+pub fn list_of(module: &str) -> Option<&str> {
+    let expert = names::parent(module);
+    let list = names::parent(expert);
+    (names::number(names::leaf(expert)).is_some() && names::leaf(list) == LIST).then_some(list)
+}
+
+/// Whether PEFT stacks the factors of single experts for this type of model, or else passes over them.
+/// Source: the types with Mixtral's or Qwen2-MoE's pattern in PEFT 0.22's `transformers_weight_conversion.py`.
+pub fn are_stacked_by_peft(model_type: &str) -> bool {
+    const TYPES: [&str; 29] = [
+        "afmoe",
+        "beam",
+        "cohere2_moe",
+        "deepseek_v2",
+        "deepseek_v3",
+        "deepseek_v32",
+        "dots1",
+        "ernie4_5_moe",
+        "exaone_moe",
+        "flex_olmo",
+        "glm4_moe",
+        "glm4_moe_lite",
+        "glm4v_moe",
+        "glm_moe_dsa",
+        "hunyuan_v1_moe",
+        "longcat_flash",
+        "mellum",
+        "minimax",
+        "minimax_m2",
+        "mixtral",
+        "olmoe",
+        "qwen2_moe",
+        "qwen3_moe",
+        "qwen3_next",
+        "qwen3_omni_moe",
+        "qwen3_omni_moe_text",
+        "qwen3_omni_moe_thinker",
+        "sarvam_mla",
+        "solar_open",
+    ];
+    TYPES.contains(&model_type)
 }

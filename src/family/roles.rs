@@ -111,3 +111,20 @@ pub fn is_norm(module: &str) -> bool {
     let name = leaf(module).to_ascii_lowercase();
     name.contains("norm") || name.starts_with("ln_")
 }
+
+/// Whether a module's matrix may be something to look up or add, and not a linear layer's weight.
+pub fn may_be_table(module: &str) -> bool {
+    const WORDS: [&str; 7] = ["emb", "pe_k", "bias", "token", "table", "codebook", "queries"];
+    is_embedding(module) || WORDS.iter().any(|word| leaf(module).contains(word))
+}
+
+/// The layer that chooses experts. In transformers 5 it has a class of its own, and is not linear.
+pub fn is_router(module: &str) -> bool {
+    ["gate", "router"].contains(&leaf(module))
+}
+
+/// Whether a tensor is one that the model computes, and that older versions saved all the same.
+pub fn is_computed_buffer(key: &str, shape: &[usize]) -> bool {
+    let is_causal_mask = leaf(key) == "bias" && matches!(shape, [1, 1, _, _]);
+    is_causal_mask || ["inv_freq", "position_ids", "masked_bias"].contains(&leaf(key))
+}

@@ -2,6 +2,7 @@
 
 pub mod distributed;
 pub mod export;
+pub mod extract;
 pub mod layer;
 pub mod load;
 mod record;

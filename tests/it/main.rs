@@ -13,6 +13,7 @@ mod diffusion;
 mod distributed;
 mod experts;
 mod export;
+mod extract;
 mod folders;
 mod forms;
 mod gguf;
@@ -34,6 +35,7 @@ mod planned_layers;
 mod quantized;
 mod random;
 mod reading;
+mod reduce;
 #[cfg(target_os = "linux")]
 mod resources;
 mod serving;

@@ -5,11 +5,13 @@ import json
 import os
 import pickle
 import re
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import warnings
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
@@ -55,7 +57,28 @@ def test_each_function_gives_the_commands_json_and_files() -> None:
     assert files("blend") == converted
 
 
-@pytest.mark.parametrize("name", ["fuse", "check", "verify", "inspect", "convert"])
+def test_extracting_and_cutting_ranks_give_the_commands_json_and_files() -> None:
+    lorafuse.fuse("base", "style", "tuned", dtype="f32")
+    extract = "extract --model base --tuned tuned --energy 0.9999"
+    convert = "convert --adapter style --adapter code --to peft --method dare --density 1"
+    calls = {
+        extract: lambda: lorafuse.extract("base", "tuned", "out", energy=0.9999, overwrite=True),
+        f"{convert} --rank 8": lambda: lorafuse.convert(
+            ["style", "code"], "out", to="peft", method="dare", density=1, rank=8, overwrite=True
+        ),
+    }
+    for line, call in calls.items():
+        printed = command(*line.split(), "--output", "out", "--overwrite", "--json").stdout
+        written = files("out")
+        shutil.rmtree("out")
+        with warnings.catch_warnings(action="ignore", category=lorafuse.FusionWarning):
+            report = call()
+        assert report.approximations == json.loads(printed)["approximations"]
+        assert report.kept > 0.9 and files("out") == written
+        shutil.rmtree("out")
+
+
+@pytest.mark.parametrize("name", ["fuse", "check", "verify", "inspect", "convert", "extract"])
 def test_the_keywords_are_the_commands_flags(name: str) -> None:
     found = re.findall(r"^ +(?:-\w, )?--([\w-]+)", command(name, "--help").stdout, re.MULTILINE)
     flags = {flag.replace("-", "_") for flag in found} - {"json", "verbose", "help", "adapter_path"}

@@ -9,6 +9,8 @@ use crate::adapter::norm::UpdateNorm;
 use crate::api::model_info::ModelInfo;
 use crate::dialect::Dialect;
 use crate::dialect::reading::scale::ScaleSource;
+use crate::ops::save::SaveReport;
+use crate::ops::save::kept::Approximation;
 use crate::plan::place::layout::Layout;
 use crate::plan::report::{Report, TensorReport};
 use crate::update::kinds::Method;
@@ -63,7 +65,38 @@ pub enum Fields<'a> {
         bytes: u64,
         #[serde(flatten)]
         inputs: InputFields<'a>,
+        #[serde(flatten)]
+        kept: Option<Kept>,
     },
+    Extraction {
+        output: String,
+        model: Option<String>,
+        tuned: String,
+        modules: usize,
+        rank: usize,
+        bytes: u64,
+        whole: Vec<String>,
+        #[serde(flatten)]
+        kept: Option<Kept>,
+    },
+}
+
+/// How much of the updates an adapter of a lower rank keeps.
+#[derive(Debug, Serialize)]
+pub struct Kept {
+    kept: f64,
+    least_kept: f64,
+    approximations: Vec<Approximation>,
+}
+
+impl Kept {
+    pub fn of(report: &SaveReport) -> Option<Self> {
+        Some(Self {
+            kept: report.kept()?,
+            least_kept: report.least_kept()?.kept(),
+            approximations: report.approximations().into(),
+        })
+    }
 }
 
 #[derive(Debug, Serialize)]

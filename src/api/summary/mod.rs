@@ -22,7 +22,7 @@ use crate::dialect::Dialect;
 use crate::ops::save::SaveReport;
 use crate::ops::verify::{Finding, Verification};
 use crate::plan::report::{Report, TensorReport};
-use fields::{AdapterFields, Changes, Fields, Inspected, lossy};
+use fields::{AdapterFields, Changes, Fields, Inspected, Kept, lossy};
 
 /// The outcome of a job. It serializes to the object that the command prints as JSON.
 ///
@@ -158,6 +158,27 @@ impl<'a> Summary<'a> {
             rank: report.rank(),
             bytes: report.bytes(),
             inputs: sources.names(),
+            kept: Kept::of(report),
+        };
+        Self::new(fields, &[report.warnings.marked()])
+    }
+
+    /// What `extract` says, after an adapter was made of the model `tuned`.
+    pub fn of_extraction(
+        sources: &InputNames<'a>,
+        tuned: impl ToString,
+        report: &SaveReport,
+        output: &Path,
+    ) -> Self {
+        let fields = Fields::Extraction {
+            output: lossy(output),
+            model: sources.names().model,
+            tuned: tuned.to_string(),
+            modules: report.modules(),
+            rank: report.rank(),
+            bytes: report.bytes(),
+            whole: report.whole().into(),
+            kept: Kept::of(report),
         };
         Self::new(fields, &[report.warnings.marked()])
     }

@@ -66,6 +66,11 @@ impl<'a> Staging<'a> {
         &self.folder
     }
 
+    /// A free path on the same disk, which is no part of the result and goes when the work ends.
+    pub fn scratch(&self) -> PathBuf {
+        self.workspace.scratch()
+    }
+
     /// By which another process finds the folder, with [`Staging::find`].
     pub fn name(&self) -> String {
         self.workspace.name()

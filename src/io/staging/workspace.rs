@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `lock` | Nothing. It is locked for as long as the run needs the folder |
 //! | `new` | The result until it is published, and then what it replaced. It can always be removed |
+//! | `scratch` | Values that have been computed, until they are written into the result |
 //! | `old` | The earlier output, for a moment, where two folders cannot be exchanged in one step |
 
 use std::fs::{self, File, TryLockError};
@@ -23,6 +24,7 @@ use crate::common::error::{IoContext, Result, printable};
 const PREFIX: &str = ".lorafuse-";
 const LOCK: &str = "lock";
 const NEW: &str = "new";
+const SCRATCH: &str = "scratch";
 const OLD: &str = "old";
 
 /// Dropping it removes the folder.
@@ -61,6 +63,10 @@ impl Workspace {
     /// Where the result is written.
     pub fn result(&self) -> PathBuf {
         self.path.join(NEW)
+    }
+
+    pub fn scratch(&self) -> PathBuf {
+        self.path.join(SCRATCH)
     }
 
     /// Exchanges the result with `output` by plain renames.

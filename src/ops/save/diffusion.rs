@@ -9,6 +9,7 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use super::gather::origin;
 use super::{ADAPTER, Options, SaveReport};
 use crate::adapter::info::AdapterInfo;
 use crate::adapter::{self, Member, ReadOptions};
@@ -21,7 +22,7 @@ use crate::common::part::Part;
 use crate::common::{limits, names, options};
 use crate::dialect::Dialect;
 use crate::dialect::diffusion::write;
-use crate::dialect::writing::{Factors, Gathered, Layer, Piece};
+use crate::dialect::writing::{Factors, Gathered, Layer, Origin, Piece};
 use crate::family::diffusion::{Component, Family, prefixes};
 use crate::family::transform::Rows;
 use crate::io::header;
@@ -77,28 +78,31 @@ pub fn save(
     destination.check_is_free()?;
 
     let mut gathered = gather(members, tool, options)?;
+    let staging = Staging::begin(&destination)?;
+    let approximations = options.reduction.apply(&mut gathered, &staging, &options.run)?;
     let alphas = write::choose_alphas(&mut gathered, tool);
     let files = write::files(&gathered, &alphas, tool, info.trigger_words());
     let parts: Vec<_> = files.pieces.iter().flat_map(Piece::parts).cloned().collect();
     let header = header::write(&files.metadata, &parts, None);
     let bytes = parts.iter().map(Part::bytes).fold(header.len() as u64, u64::saturating_add);
-    let staging = Staging::begin(&destination)?;
     staging.check_room(bytes)?;
     let path = staging.folder().join(name);
     let mut file = BufWriter::new(File::create_new(&path).or_cannot("write", &path)?);
     let mut write = |bytes: &[u8]| {
-        options.proceed()?;
+        options.run.proceed()?;
         file.write_all(bytes).or_cannot("write", &path)
     };
     write(&header)?;
     files.pieces.iter().try_for_each(|piece| piece.write(gathered.scale, &mut write))?;
     file.flush().and_then(|()| disk::flush(file.get_ref())).or_cannot("write", &path)?;
-    options.proceed()?;
+    options.run.proceed()?;
     let leftovers = staging.publish()?.finish();
     Ok(SaveReport {
         modules: gathered.factors.len(),
         rank: gathered.highest_rank(),
         bytes,
+        approximations,
+        whole: Vec::new(),
         warnings: [info.warnings.marked(), &gathered.warnings, &leftovers].concat().into(),
     })
 }
@@ -203,7 +207,7 @@ impl Gathering {
             );
         };
         let factors = self.factors(member, target)?;
-        self.merge(name, factors)
+        self.merge(name, factors, origin(member, target))
     }
 
     fn add_located(&mut self, member: &Member, all: &Components, located: &Located) -> Result<()> {
@@ -225,7 +229,7 @@ impl Gathering {
                 inner => Layer::Convolution(inner.into()),
             };
             rearrange(&mut factors, piece, &name)?;
-            self.merge(name, factors)?;
+            self.merge(name, factors, origin(member, target))?;
         }
         Ok(())
     }
@@ -256,7 +260,9 @@ impl Gathering {
         Ok(Factors { layer, sums, magnitudes: magnitudes.cloned() })
     }
 
-    fn merge(&mut self, module: String, mut factors: Factors) -> Result<()> {
+    fn merge(&mut self, module: String, mut factors: Factors, origin: Origin) -> Result<()> {
+        let origins = self.gathered.origins.entry(module.clone()).or_default();
+        origins.extend(factors.sums[0].iter().map(|_| origin));
         if let Some(earlier) = self.gathered.factors.remove(&module) {
             ensure!(
                 earlier.magnitudes.is_none() && factors.magnitudes.is_none(),

@@ -9,7 +9,7 @@ use crate::common::error::{Error, Problems, Result, bail, ensure, error};
 use crate::common::options;
 use crate::common::{limits, names};
 use crate::dialect::Dialect;
-use crate::dialect::writing::{Factors, Gathered, Layer, Whole};
+use crate::dialect::writing::{Factors, Gathered, Layer, Origin, Whole};
 use crate::family::{module_names, roles};
 use crate::plan::place::layout::{Layout, LayoutGuard};
 use crate::plan::place::rename;
@@ -117,6 +117,11 @@ fn check_together(gathered: &Gathered, tool: Dialect) -> Result<()> {
     Ok(())
 }
 
+pub fn origin(member: &Member, target: &Target) -> Origin {
+    // An adapter can be in a blend twice, so a part is known by its place in memory.
+    Origin { part: std::ptr::from_ref(member).addr(), scale: target.scale, weight: member.weight }
+}
+
 struct Gathering<'a> {
     tool: Dialect,
     /// The base, and the resolver for the adapter that is being added.
@@ -171,7 +176,7 @@ impl Gathering<'_> {
         if may_be_tied && !self.settle_tying(member, target, &factors)? {
             return Ok(());
         }
-        self.merge(self.name(member, target)?, factors)
+        self.merge(self.name(member, target)?, factors, origin(member, target))
     }
 
     fn cannot(&self, target: &Target, what: &str) -> Error {
@@ -240,7 +245,11 @@ impl Gathering<'_> {
                 let term = Summand { pair: pair.t(), scale: *scale };
                 let head = naming::in_memory(catalog, names::parent(&tied.head), self.tool)?;
                 let sums = vec![vec![term]];
-                self.merge(head, Factors { layer: Layer::Linear, sums, magnitudes: None })?;
+                self.merge(
+                    head,
+                    Factors { layer: Layer::Linear, sums, magnitudes: None },
+                    origin(member, target),
+                )?;
             }
             (Some(true), false, true) => {
                 ensure!(
@@ -256,7 +265,8 @@ impl Gathering<'_> {
         Ok(true)
     }
 
-    fn merge(&mut self, module: String, factors: Factors) -> Result<()> {
+    fn merge(&mut self, module: String, factors: Factors, origin: Origin) -> Result<()> {
+        self.gathered.origins.entry(module.clone()).or_default().push(origin);
         let Some(earlier) = self.gathered.factors.get_mut(&module) else {
             self.gathered.factors.insert(module, factors);
             return Ok(());

@@ -198,7 +198,7 @@ pub fn save(
         .or_cannot("write", &path)?;
     for (factors, places) in all.iter().zip(tensors.chunks(2)) {
         for (index, edits) in factors.edits.iter().enumerate() {
-            options.proceed()?;
+            options.run.proceed()?;
             for (factor, (tensor, _)) in factors.values(edits, rank)?.iter().zip(places) {
                 let values: &[u8] = bytemuck::cast_slice(&factor.values);
                 let offset = tensor.offset + (header.len() + index * values.len()) as u64;
@@ -207,8 +207,15 @@ pub fn save(
         }
     }
     disk::flush(&file).or_cannot("write", &path)?;
-    options.proceed()?;
+    options.run.proceed()?;
     warnings.extend(staging.publish()?.finish());
     let warnings = [plan.report.warnings.marked(), &warnings].concat().into();
-    Ok(SaveReport { modules: all.len(), rank, bytes, warnings })
+    Ok(SaveReport {
+        modules: all.len(),
+        rank,
+        bytes,
+        warnings,
+        approximations: Vec::new(),
+        whole: Vec::new(),
+    })
 }

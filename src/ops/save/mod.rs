@@ -5,13 +5,16 @@ mod card;
 mod diffusion;
 mod gather;
 mod gguf;
+pub mod kept;
 mod naming;
+pub mod prune;
+pub mod reduce;
+pub mod spill;
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::adapter::info::AdapterInfo;
 use crate::adapter::{self, Member, ReadOptions};
@@ -22,8 +25,10 @@ use crate::common::options::model_for_saving;
 use crate::common::part::Part;
 use crate::container::Checkpoint;
 use crate::container::files::is_needed;
+use crate::container::output::SideFiles;
 use crate::dialect::Dialect;
-use crate::dialect::writing::Piece;
+use crate::dialect::writing::{Gathered, Piece};
+use crate::exec::RunOptions;
 use crate::io::header::{self};
 use crate::io::json::{self};
 use crate::io::staging::{self, Destination, Kind, Rule, Staging, disk};
@@ -31,8 +36,10 @@ use crate::plan::place::rename::Rename;
 use crate::plan::side::Side;
 use crate::update::module::CONFIG;
 use base::Base;
+use kept::Approximation;
+use reduce::Reduction;
 
-const ADAPTER: Kind = Kind::folder("an adapter folder", adapter_files, is_needed);
+pub const ADAPTER: Kind = Kind::folder("an adapter folder", adapter_files, is_needed);
 
 /// The files that the adapter in a folder is read from, and its model card if that is still blank.
 fn adapter_files(folder: &Path) -> Option<Vec<PathBuf>> {
@@ -50,23 +57,18 @@ pub struct Options {
     pub base: Option<Arc<Checkpoint>>,
     pub renames: Vec<Rename>,
     pub tokenizer: Option<PathBuf>,
-    pub cancel: Option<Arc<AtomicBool>>,
+    pub reduction: Reduction,
+    pub run: RunOptions,
 }
 
-impl Options {
-    fn proceed(&self) -> Result<()> {
-        let is_cancelled = self.cancel.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
-        ensure!(!is_cancelled, Cancelled, "interrupted; nothing was written");
-        Ok(())
-    }
-}
-
-/// What [`Adapter::save`](crate::Adapter::save) wrote.
+/// What [`Adapter::save`](crate::Adapter::save) or [`extract`](crate::extract()) wrote.
 #[derive(Clone, Debug, PartialEq)]
 pub struct SaveReport {
-    modules: usize,
-    rank: usize,
-    bytes: u64,
+    pub(crate) modules: usize,
+    pub(crate) rank: usize,
+    pub(crate) bytes: u64,
+    pub(crate) approximations: Vec<Approximation>,
+    pub(crate) whole: Vec<String>,
     pub(crate) warnings: Warnings,
 }
 
@@ -84,6 +86,26 @@ impl SaveReport {
     /// The size of the weights file.
     pub fn bytes(&self) -> u64 {
         self.bytes
+    }
+
+    /// The tensors that were saved whole, sorted.
+    pub fn whole(&self) -> &[String] {
+        &self.whole
+    }
+
+    /// What each module kept of its update, sorted by name. There are none if no rank was cut.
+    pub fn approximations(&self) -> &[Approximation] {
+        &self.approximations
+    }
+
+    /// The share that was kept of the energy of all those updates together.
+    pub fn kept(&self) -> Option<f64> {
+        kept::overall(&self.approximations)
+    }
+
+    /// The module that kept the least share.
+    pub fn least_kept(&self) -> Option<&Approximation> {
+        kept::worst(&self.approximations)
     }
 
     /// What its user should know, the adapter's own warnings included.
@@ -105,6 +127,7 @@ pub fn save(
         "renames are checked against the base; give it with {}",
         model_for_saving()
     );
+    options.reduction.check()?;
     if dialect.conventions().names_components {
         return diffusion::save(members, info, folder, dialect, options);
     }
@@ -116,9 +139,10 @@ pub fn save(
             contents.label()
         );
     }
-    let Some(describe_files) = dialect.spec().write else {
-        return gguf::save(members, info, folder, options);
-    };
+    if dialect.spec().write.is_none() {
+        let save = if options.reduction.is_wanted() { reduce_to_gguf } else { gguf::save };
+        return save(members, info, folder, options);
+    }
     for member in members {
         member.contents.check_is_in_own_order("be saved for another tool")?;
     }
@@ -144,19 +168,62 @@ pub fn save(
     }
     destination.check_is_free()?;
 
-    let gathered = gather::gather(members, info, dialect, base.as_ref())?;
-    let files = describe_files(&gathered);
+    let mut gathered = gather::gather(members, info, dialect, base.as_ref())?;
+    let staging = Staging::begin(&destination)?;
+    let approximations = options.reduction.apply(&mut gathered, &staging, &options.run)?;
+    gathered.choose_scale(dialect);
+    let written = write(&gathered, approximations, dialect, &side, &staging, &options.run)?;
+    options.run.proceed()?;
+    let leftovers = staging.publish()?.finish();
+    let warnings = [info.warnings.marked(), written.warnings.marked(), &leftovers].concat().into();
+    Ok(SaveReport { warnings, ..written })
+}
+
+/// A GGUF adapter is made from a plan, and not from factors by module. So the smaller adapter is
+/// first saved in a temporary folder, in the dialect that it came in.
+fn reduce_to_gguf(
+    members: &[Member],
+    info: &AdapterInfo,
+    path: &Path,
+    options: &Options,
+) -> Result<SaveReport> {
+    let temporary = std::env::temp_dir();
+    let scratch = tempfile::tempdir_in(&temporary).or_cannot("write in", &temporary)?;
+    let folder = scratch.path().join("adapter");
+    let first = Options { base: None, renames: Vec::new(), ..options.clone() };
+    let dialect = Some(members[0].contents.dialect).filter(|it| it.spec().write.is_some());
+    let reduced = save(members, info, &folder, dialect.unwrap_or(Dialect::Peft), &first)?;
+    let mut contents = adapter::open(&folder, &ReadOptions::new())?;
+    contents.path.clone_from(&members[0].contents.path);
+    let written =
+        gguf::save(&[Member { contents: Arc::new(contents), weight: 1.0 }], info, path, options)?;
+    let mut warnings = reduced.warnings.clone();
+    let is_new = |warning: &&String| !reduced.warnings.marked().contains(warning);
+    warnings.extend(written.warnings.marked().iter().filter(is_new).cloned());
+    Ok(SaveReport { warnings, approximations: reduced.approximations, ..written })
+}
+
+/// Writes the adapter's files and its side files into a folder that is still to be published.
+pub fn write(
+    gathered: &Gathered,
+    approximations: Vec<Approximation>,
+    dialect: Dialect,
+    side: &SideFiles,
+    staging: &Staging,
+    run: &RunOptions,
+) -> Result<SaveReport> {
+    let describe_files = dialect.spec().write.expect("the caller chose a dialect that is a folder");
+    let files = describe_files(gathered);
     let parts: Vec<_> = files.pieces.iter().flat_map(Piece::parts).cloned().collect();
     let header = header::write(&files.metadata, &parts, None);
     let bytes = parts.iter().map(Part::bytes).fold(header.len() as u64, u64::saturating_add);
 
-    let staging = Staging::begin(&destination)?;
     staging.check_room(bytes)?;
     side.write(staging.folder())?;
     let path = staging.folder().join(dialect.spec().weights_file);
     let mut file = BufWriter::new(File::create_new(&path).or_cannot("write", &path)?);
     let mut write = |bytes: &[u8]| {
-        options.proceed()?;
+        run.proceed()?;
         file.write_all(bytes).or_cannot("write", &path)
     };
     write(&header)?;
@@ -166,14 +233,17 @@ pub fn save(
     file.flush().and_then(|()| disk::flush(file.get_ref())).or_cannot("write", &path)?;
     let config = json::to_text(&files.config);
     staging::write_file(&staging.folder().join(CONFIG), config.as_bytes())?;
-    options.proceed()?;
-    let leftovers = staging.publish()?.finish();
+
+    let highest = gathered.highest_rank();
+    let is_lower = |piece: &Piece| matches!(piece, Piece::Factors { rank, .. } if *rank < highest);
+    let of_ranks = kept::warn_of_ranks(&approximations, !files.pieces.iter().any(is_lower));
+    let of_ranks = of_ranks.filter(|_| gathered.has_own_ranks);
     Ok(SaveReport {
         modules: gathered.factors.len(),
-        rank: gathered.highest_rank(),
+        rank: highest,
         bytes,
-        warnings: [info.warnings.marked(), &side.warnings, &gathered.warnings, &leftovers]
-            .concat()
-            .into(),
+        approximations,
+        whole: gathered.whole.keys().cloned().collect(),
+        warnings: [&side.warnings, &gathered.warnings, of_ranks.as_slice()].concat().into(),
     })
 }

@@ -4,6 +4,7 @@ mod check;
 mod convert;
 mod declared_base;
 mod distributed;
+mod extract;
 #[cfg(target_os = "linux")]
 mod faults;
 mod fuse;

@@ -156,3 +156,30 @@ fn what_the_other_format_cannot_hold_is_refused() {
         assert!(snapshot(&folder).is_empty());
     }
 }
+
+#[test]
+fn ties_takes_the_pieces_of_a_joined_layer_as_one_update() {
+    let (mut adapter, base, folder) = (Net::new(6), flux_original().file(), Folder::new());
+    for piece in ["to_q", "to_k", "to_v"] {
+        adapter.diffusers(&format!("transformer.transformer_blocks.0.attn.{piece}"), &[D, D]);
+    }
+    let (file, checkpoint) = (adapter.file(), Checkpoint::open(&base).unwrap());
+    let options = SaveOptions::new().base(&checkpoint).rank(lorafuse::Rank::Fixed(D));
+    let options = options.method(lorafuse::BlendMethod::Ties { density: 0.25 });
+    let (whole, output) = (Adapter::open(&file).unwrap(), folder.join("out.safetensors"));
+    whole.save(&output, Dialect::Kohya, &options).unwrap();
+
+    let key = "double_blocks.0.img_attn.qkv.weight";
+    let fused = |adapter: &Adapter| {
+        let all = fused_with(base.as_ref(), Fusion::new().adapter(adapter, 1.0)).unwrap();
+        Nd::of(all.get(key).unwrap())
+    };
+    let before = Nd::of(&flux_original().tensors()[key]);
+    let mut expected = fused(&whole).plus(-1.0, &before);
+    let mut sizes: Vec<_> = expected.values.iter().map(|value| value.abs()).collect();
+    sizes.sort_by(f64::total_cmp);
+    let least = sizes[sizes.len() * 3 / 4];
+    expected.values.iter_mut().filter(|value| value.abs() < least).for_each(|value| *value = 0.0);
+    let found = fused(&Adapter::open(&output).unwrap()).plus(-1.0, &before);
+    assert!(found.distance(&expected) < 1e-5);
+}

@@ -152,3 +152,25 @@ fn other_methods_are_saved_if_they_only_add_a_product() {
     }
     assert_eq!(saved, ["AdaLoRA", "VeRA", "MiSS"]);
 }
+
+#[test]
+fn an_adapter_is_cut_to_a_rank_on_its_way_to_gguf() {
+    let (module, base, folder) =
+        ("model.layers.1.self_attn.k_proj", converted(&llama().tensors), Folder::new());
+    let svd = Random(6).with_spectrum([16, WIDTH], &[2.0, 1.0, 0.5]);
+    let lora = |b, a, rank| Lora { factors: [(module.into(), (b, a))].into(), rank, scale: 1.0 };
+    let first = lora(
+        Nd::from_fn(16, 1, |row, _| svd.0.at(row, 0)),
+        Nd::from_fn(1, WIDTH, |_, col| svd.1.at(0, col)),
+        1,
+    );
+    let expected = applied(&base, &save(&Adapter::open(first.peft()).unwrap(), &base).unwrap());
+
+    let checkpoint = Checkpoint::open(base.save(&folder, "base.gguf")).unwrap();
+    let options = SaveOptions::new().base(&checkpoint).rank(lorafuse::Rank::Fixed(1));
+    let adapter = Adapter::open(lora(svd.0, svd.1, 3).peft()).unwrap();
+    let report = adapter.save(folder.join("a.gguf"), Dialect::Gguf, &options).unwrap();
+    assert!(report.rank() == 1 && (report.kept().unwrap() - 4.0 / 5.25).abs() < 1e-6);
+    let (found, key) = (applied(&base, &Gguf::read(folder.join("a.gguf"))), "blk.1.attn_k.weight");
+    assert!(found.get(key).distance(&expected.get(key)) < 1e-6);
+}

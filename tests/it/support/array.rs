@@ -26,6 +26,31 @@ impl Random {
         let values = (0..shape.iter().product()).map(|_| f64::from((self.value() * size) as f32));
         Nd { shape: shape.into(), values: values.collect() }
     }
+
+    /// Orthonormal rows, by Gram and Schmidt.
+    pub fn orthonormal(&mut self, rows: usize, cols: usize) -> Nd {
+        let mut done: Vec<Nd> = Vec::new();
+        for _ in 0..rows {
+            let drawn = self.array(&[1, cols], 1.0);
+            let row = done
+                .iter()
+                .fold(drawn, |row, other| row.plus(-row.dot(&other.t()).values[0], other));
+            done.push(row.plus(1.0 / row.energy().sqrt() - 1.0, &row));
+        }
+        Nd::from_fn(rows, cols, |row, col| done[row].values[col])
+    }
+
+    /// The factors `U Σ` and `Vᵀ` of a matrix with these singular values.
+    pub fn with_spectrum(&mut self, [rows, cols]: [usize; 2], values: &[f64]) -> (Nd, Nd) {
+        let u = self.orthonormal(values.len(), rows);
+        let scaled = Nd::from_fn(rows, values.len(), |row, k| u.at(k, row) * values[k]);
+        (scaled, self.orthonormal(values.len(), cols))
+    }
+}
+
+/// The product of the first columns of one factor and the first rows of the other.
+pub fn truncated((b, a): &(Nd, Nd), rank: usize) -> Nd {
+    Nd::from_fn(b.rows(), a.cols(), |row, col| (0..rank).map(|k| b.at(row, k) * a.at(k, col)).sum())
 }
 
 /// A row-major array. As a matrix, it is its first axis against all the others.
@@ -80,6 +105,16 @@ impl Nd {
             shape: self.shape.clone(),
             values: self.values.iter().zip(&other.values).map(|(a, b)| a + scale * b).collect(),
         }
+    }
+
+    /// The sum of the squares of the values.
+    pub fn energy(&self) -> f64 {
+        self.values.iter().map(|value| value * value).sum()
+    }
+
+    /// The norm of the difference, as a share of `expected`'s.
+    pub fn distance(&self, expected: &Self) -> f64 {
+        (self.plus(-1.0, expected).energy() / expected.energy()).sqrt()
     }
 
     pub fn reshaped(&self, shape: &[usize]) -> Self {
