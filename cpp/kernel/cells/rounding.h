@@ -22,8 +22,8 @@ inline Draws draws_of(const Change& change, uint64_t first) {
   }
   const uint64_t place = change.first + first;
   number += static_cast<uint32_t>(place);
-  const Words first_key = mix(mix(number ^ static_cast<uint32_t>(change.seed)) +
-                              static_cast<uint32_t>(place >> 32));
+  const Words first_key =
+      mix(mix(number ^ static_cast<uint32_t>(change.seed)) + static_cast<uint32_t>(place >> 32));
   const Words second_key = mix(first_key ^ static_cast<uint32_t>(change.seed >> 32));
   return {first_key, second_key, mix(first_key + second_key)};
 }
