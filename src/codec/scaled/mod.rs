@@ -124,6 +124,16 @@ impl Scaled {
         self.stack.into_iter().chain(matrix).map(|length| length as usize).collect()
     }
 
+    /// Whether it is one tensor of any number of axes, whose values are only worked on as a matrix.
+    fn is_folded(&self) -> bool {
+        self.tool.weight.is_empty() && self.scales == Scales::One
+    }
+
+    /// The length of its rows, if its tensor's last axis need not be that.
+    pub fn folded_cols(&self) -> Option<usize> {
+        self.is_folded().then_some(self.cols as usize)
+    }
+
     /// For each value that [`Codec::decode`] gives, the distance to the next level.
     pub fn gaps(&self, parts: &[&Stored], values: Range<usize>) -> Result<Vec<f64>> {
         reference::read(self, parts, values, reference::gap)
@@ -245,7 +255,10 @@ impl Codec for Scaled {
         Ok(())
     }
 
-    fn parts(&self, key: &str, _shape: &[usize]) -> Vec<Part> {
+    fn parts(&self, key: &str, shape: &[usize]) -> Vec<Part> {
+        if self.is_folded() {
+            return vec![Part { name: key.into(), dtype: self.labels.codes, shape: shape.into() }];
+        }
         let stem = key.strip_suffix(self.tool.weight).unwrap_or(key);
         let part =
             |(_, ending, dtype, shape)| Part { name: format!("{stem}{ending}"), dtype, shape };
@@ -253,7 +266,7 @@ impl Codec for Scaled {
     }
 
     fn bytes(&self, shape: &[usize]) -> u64 {
-        let whole: u64 = self.parts("", shape).iter().map(Part::bytes).sum();
+        let whole: u64 = self.parts("", &self.matrix()).iter().map(Part::bytes).sum();
         let [rows, cols] = self.matrix().map(|length| length as u128);
         let values: u128 = shape.iter().map(|length| *length as u128).product();
         (u128::from(whole) * values / (rows * cols)) as u64

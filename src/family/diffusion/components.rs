@@ -46,6 +46,7 @@ const IN_FILE: [(&str, &str); 12] = [
     ("first_stage_model", "vae"),
     ("vae", "vae"),
 ];
+const ENCODERS: &str = "text_encoders";
 const T5: &str = "text_encoders.t5xxl.transformer";
 /// What a text encoder in a file of its own has: CLIP in its three namings, and T5.
 const TEXT_SIGNS: [&str; 4] =
@@ -73,7 +74,8 @@ pub fn is_model(catalog: &Catalog) -> bool {
         it.contains_key(CLASS)
             && (it.contains_key("_diffusers_version") || !it.contains_key("model_type"))
     }) || gguf::stated(&catalog.config).is_some_and(|name| IN_GGUF.contains(&name))
-        || (catalog.model_type().is_none()
+        // Other converters to GGUF state an architecture of their own choosing.
+        || ((catalog.model_type().is_none() || gguf::stated(&catalog.config).is_some())
             && (DENOISERS.iter().any(|prefix| has(catalog, prefix, ""))
                 || Family::of_denoiser(catalog, "", None).is_some()))
 }
@@ -109,8 +111,16 @@ fn in_one_set_of_files(catalog: &Catalog, class: Option<&str>) -> Vec<Component>
         denoiser.name = "unet".into();
     }
     let is_t5_third = denoiser.family == Some(Family::Sd3);
-    let others = IN_FILE.into_iter().filter(|(prefix, _)| has(catalog, prefix, ""));
-    let others = others.map(|(prefix, name)| {
+    let mut others: Vec<_> = IN_FILE.into_iter().filter(|it| has(catalog, it.0, "")).collect();
+    // ComfyUI keeps any other text encoder under a name of its own.
+    for key in catalog.names_in(ENCODERS) {
+        let name = key.split('.').nth(1).unwrap_or_default();
+        let own = key.get(..ENCODERS.len() + 1 + name.len()).unwrap_or(key);
+        if others.iter().all(|(prefix, _)| !names::is_within(prefix, own)) {
+            others.push((own, own));
+        }
+    }
+    let others = others.into_iter().map(|(prefix, name)| {
         let name = if prefix == T5 && !is_t5_third { "text_encoder_2" } else { name };
         Component::new(catalog, name, prefix, None)
     });

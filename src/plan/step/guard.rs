@@ -292,6 +292,9 @@ fn row_length(shape: &[usize], storage: Storage, placed: &[Placed]) -> usize {
     let is_flat = |placed: &Placed| {
         matches!(placed.effect, Effect::Update { frame: Frame::Convolution(_) | Frame::Flat, .. })
     };
+    if let Some(cols) = storage.scaled().and_then(|it| it.folded_cols()) {
+        return cols;
+    }
     match shape {
         [_] if placed.iter().any(|placed| matches!(placed.effect.region(), Region::Rows(_))) => 1,
         [_, rest @ ..]

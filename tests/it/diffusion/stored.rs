@@ -118,3 +118,54 @@ fn a_gguf_denoiser_keeps_its_types() {
     );
     refused(model.fuse(&file).map(drop), Unsupported, &[KEY, "another shape"]);
 }
+
+#[test]
+fn biases_and_kernels_that_were_cast_to_fp8_are_fused_too() {
+    let (mut base, mut adapter, mut random) = (flux_original(), Net::new(5), Random(3));
+    base.add("patch.weight", &[8, 4, 3, 3]);
+    base.add("positions", &[1, 5, 4]);
+    base.add("logit_scale", &[]);
+    let mut tensors = Tensors::new();
+    for (key, old) in &mut base.values {
+        let code = |_| (random.below(64) + 128 * random.below(2)) as u8;
+        let codes: Vec<_> = old.values.iter().map(code).collect();
+        old.values = codes.iter().copied().map(e4m3).collect();
+        tensors.insert(key.clone(), Tensor::from_bytes(DType::F8E4M3, &old.shape, &codes).unwrap());
+    }
+    let bias = adapter.add("lora_transformer_transformer_blocks_0_attn_to_k.diff_b", &[D]);
+    let updates = [
+        ("patch.weight", adapter.kohya("lora_unet_patch", &[8, 4, 3, 3])),
+        ("txt_in.bias", adapter.add("lora_unet_txt_in.diff_b", &[D])),
+        ("double_blocks.0.img_attn.qkv.bias", placed(&bias, D, 3 * D)),
+    ];
+    let (file, (fusion, _file)) =
+        (File::of(safetensors(&tensors, json!({}))), fusion(&adapter, 1.0).unwrap());
+    let dense = fused_with(&file, fusion.clone().dequantize(true).dtype(DType::F32)).unwrap();
+    base.assert_updated(&dense, &updates);
+    for (key, got) in fused_with(&file, fusion).unwrap().iter() {
+        assert_eq!((got.dtype(), got.shape()), (DType::F8E4M3, tensors[key].shape()));
+        for (code, wanted) in got.bytes().iter().zip(Nd::of(dense.get(key).unwrap()).values) {
+            assert!((e4m3(*code) - wanted).abs() <= wanted.abs() / 8.0 + 1.0 / 512.0, "{key}");
+        }
+    }
+}
+
+#[test]
+fn fp8_with_a_scale_of_another_name_is_refused() {
+    for name in ["scale", "fp8_scale", "weight.scale"] {
+        let file = File::of(safetensors(&fp8(Some(name)), json!({})));
+        refused(fused(file, &adapter().0), Unsupported, &[&KEY.replace("weight", name)]);
+    }
+    assert!(
+        fused(File::of(safetensors(&fp8(Some("input_scale")), json!({}))), &adapter().0).is_ok()
+    );
+}
+
+#[test]
+fn a_gguf_denoiser_is_known_by_its_names_under_any_architecture() {
+    let (mut model, (adapter, update)) = (Gguf::new("pig", &[]), adapter());
+    flux_original().values.iter().for_each(|(key, values)| _ = model.add(key, values));
+    let file = adapter.file();
+    let (got, _) = model.fuse(&file).unwrap();
+    assert_rounded(&got.get(KEY).f32(), &model.get(KEY).plus(1.0, &update));
+}

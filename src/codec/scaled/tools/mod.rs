@@ -103,6 +103,9 @@ struct Module<'a> {
 impl<'a> Module<'a> {
     fn of(catalog: &'a Catalog, key: &'a str) -> Option<Self> {
         let (tool, settings) = of(catalog)?;
+        if *tool == comfy::TOOL && comfy::is_cast(catalog, key) {
+            return Some(Self { catalog, tool: &comfy::CAST, settings, stem: key });
+        }
         let module = Self { catalog, tool, settings, stem: key.strip_suffix(tool.weight)? };
         (tool.marks.iter().any(|mark| module.has(mark)) || comfy::is_bare(&module))
             .then_some(module)
@@ -298,6 +301,9 @@ impl Quantizer for Tools {
         present.iter().try_for_each(|name| catalog.describe(name).map(drop))?;
         (module.tool.check)(module.settings)?;
         let weight = (module.tool.describe)(&module).map_err(|error| error.within(key))?;
+        if weight.is_folded() {
+            return Ok((weight.into(), catalog.describe(key)?.1.into()));
+        }
 
         let parts = weight.parts(key, &[]);
         for part in &parts {
