@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 use crate::catalog::config;
 use crate::common::error::{ErrorKind, Result, bail};
 use crate::container::Checkpoint;
-use crate::dialect::Dialect;
-
+use crate::dialect::{self, Dialect};
 use crate::io::input::Input;
 use crate::io::{folder, gguf};
 use crate::record;
@@ -81,7 +80,7 @@ pub fn name(folder: &Path, weights: &Path) -> Option<String> {
     if is_usual { record::name::of_folder(folder) } else { Some(file.into_owned()) }
 }
 
-/// Whether `path` is meant as an adapter and not as a model. Only the files' names are looked at,
+/// Whether `path` is meant as an adapter and not as a model. The files' names count first,
 /// so that a damaged adapter is reported as a damaged adapter.
 pub fn is_adapter(path: &Path) -> bool {
     let name = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
@@ -94,8 +93,15 @@ pub fn is_adapter(path: &Path) -> bool {
         // A model in one safetensors file opens only if it has no factors.
         let (name, is_model) =
             (name(path), || Checkpoint::open(path).is_ok_and(|it| it.path() == path));
-        return (name.contains("adapter")
-            || (name.ends_with(".safetensors") && !name.starts_with("model")))
+        let has_factors = || {
+            let tensors = Input::at(path).and_then(|it| super::read_tensors(&it.into()));
+            tensors.is_ok_and(|(tensors, _)| dialect::is_adapter(&tensors))
+        };
+        let is_like_one = || {
+            !name.starts_with("model")
+                || (!path.with_file_name(config::FILE).exists() && has_factors())
+        };
+        return (name.contains("adapter") || (name.ends_with(".safetensors") && is_like_one()))
             && !is_model();
     };
     let is_sign = |name: String| {

@@ -20,6 +20,9 @@ use crate::io::staging::Kind;
 
 const KIND: Kind = Kind::folder("a component's folder", own_files, files::is_standard);
 
+/// What only image models' files end with: safetensors' short form, and diffusers' archive of a pipeline.
+const EXTENSIONS: [&str; 2] = [".sft", ".dduf"];
+
 pub struct Folder;
 
 impl Container for Folder {
@@ -102,7 +105,9 @@ pub(super) fn select(
 
 fn is_weights(relative: &Path) -> bool {
     let name = relative.file_name().unwrap_or_default().to_string_lossy();
-    files::weights(relative) == Some(files::Weights::Surely) || Copy::of(&name).is_some()
+    files::weights(relative) == Some(files::Weights::Surely)
+        || Copy::of(&name).is_some()
+        || EXTENSIONS.iter().any(|it| name.ends_with(it))
 }
 
 /// Keeps every other copy of the weights out of a result, since it would load without the update.
@@ -112,7 +117,7 @@ pub(super) fn leave_out_copies(side: &mut SideFiles) {
     let mut all = side.left_out.iter().filter(|it| is_weights(it)).peekable();
     if all.peek().is_some() {
         side.warnings.push(printable(&format!(
-            "one copy of the weights was fused, and the others were left out: {}; load the result with the variant that its files are named after",
+            "these files were left out, as they may be unfused copies of the weights: {}; copy over any that holds another model, such as a VAE, and load the result with the variant that its files are named after",
             listed(all.map(|it| it.display()))
         )));
     }

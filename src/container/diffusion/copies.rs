@@ -25,7 +25,10 @@ impl Copy {
     pub fn of(file: &str) -> Option<Self> {
         let (stem, format, variant, is_whole) = match file.split('.').collect::<Vec<_>>()[..] {
             [stem, format, "index", "json"] => (stem, format, "", false),
-            [stem, format, "index", variant, "json"] => (stem, format, variant, false),
+            // Older versions of diffusers put the variant first.
+            [stem, format, "index", variant, "json"] | [stem, format, variant, "index", "json"] => {
+                (stem, format, variant, false)
+            }
             [stem, format] => (stem, format, "", true),
             [stem, variant, format] if !variant.contains("-of-") => (stem, format, variant, true),
             _ => return None,

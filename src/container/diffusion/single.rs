@@ -13,12 +13,13 @@ use crate::container::output::{Fused, Output, SideFiles};
 #[cfg(feature = "hub-client")]
 use crate::container::remote::{Fetch, Selection};
 use crate::container::safetensors::{self, Located, SINGLE_FILE};
-use crate::container::{Checkpoint, Container, Opened};
-use crate::dialect;
+use crate::container::{Checkpoint, Container, Opened, files};
+use crate::dialect::{self, Dialect};
 use crate::family::diffusion;
 use crate::io::folder;
 use crate::io::staging::Kind;
 use crate::record::{self, Provenance};
+use crate::update::module;
 
 const EXTENSION: &str = "safetensors";
 const KIND: Kind = Kind::file("a model in one safetensors file", EXTENSION, |path| {
@@ -31,11 +32,14 @@ impl Container for File {
     fn open(&self, path: &Path) -> Result<Option<Checkpoint>> {
         let (folder, Some(name)) = folder::split(path)? else { return Ok(None) };
         let has_config = folder.join(config::FILE).exists();
-        if (has_config && name == SINGLE_FILE) || name.contains("-of-") {
+        if (has_config && name == SINGLE_FILE) || is_shard(&name) || is_adapters(&folder, &name) {
             return Ok(None);
         }
-        // Beside a config, a file is usually a part of a folder's model.
-        let is_alone = name != SINGLE_FILE && (!has_config || Copy::of(&name).is_some());
+        // Beside a config, a file is usually a part of a folder's model, and needs that config.
+        let is_in_pipeline = || folder.join("..").join(config::PIPELINE_FILE).exists();
+        let is_component = |copy: Copy| copy.is_of_diffusers() || is_in_pipeline();
+        let is_alone =
+            name != SINGLE_FILE && (!has_config || Copy::of(&name).is_some_and(is_component));
         let is_meant = is_alone && path.extension().is_some_and(|it| it == EXTENSION);
         let located =
             Located { folder, shards: BTreeSet::from([name]), index: None, warnings: Vec::new() };
@@ -66,6 +70,18 @@ impl Container for File {
         // An id has to name the file.
         Ok(None)
     }
+}
+
+/// Whether a name has a number and a count, as `model-00001-of-00003.safetensors` does.
+fn is_shard(name: &str) -> bool {
+    let parts: Vec<_> = name.split(['-', '.']).collect();
+    parts.windows(3).any(|it| it[1] == "of" && files::is_number(it[0]) && files::is_number(it[2]))
+}
+
+/// Whether a file is an adapter's by its name. Not every adapter has factors to show that.
+fn is_adapters(folder: &Path, name: &str) -> bool {
+    Dialect::ALL.iter().any(|dialect| dialect.spec().has_file(name))
+        || (files::is_adapter(name) && folder.join(module::CONFIG).exists())
 }
 
 #[derive(Debug)]

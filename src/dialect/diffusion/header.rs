@@ -11,7 +11,7 @@ use crate::common::message::printable;
 use crate::common::names;
 use crate::dialect::peft;
 use crate::dialect::reading::settings::{Hints, Settings};
-use crate::family::diffusion::Family;
+use crate::family::diffusion::{ARCHITECTURE, Family};
 use crate::io::fields::Fields;
 use crate::io::header::Metadata;
 use crate::io::json::{self, Object};
@@ -65,8 +65,12 @@ impl Configs {
     }
 }
 
-/// Takes these fields out of every component's config. A damaged one is the reader's to report.
+/// Takes these fields out of every component's config, and the family's field out of the header. A
+/// damaged config is the reader's to report.
 pub fn ignore_fields(metadata: &mut Metadata, fields: &[String]) {
+    if fields.iter().any(|field| field == ARCHITECTURE) {
+        metadata.remove(ARCHITECTURE);
+    }
     let Some(text) = metadata.get_mut(CONFIGS).filter(|_| !fields.is_empty()) else { return };
     if let Ok(mut all) = json::parse_object(text, ErrorKind::InvalidAdapter) {
         all.retain(|key, _| !fields.iter().any(|field| names::ends_with(key, field)));
@@ -75,7 +79,7 @@ pub fn ignore_fields(metadata: &mut Metadata, fields: &[String]) {
 }
 
 pub fn hints(metadata: &Metadata) -> Hints {
-    let architecture = metadata.get("modelspec.architecture");
+    let architecture = metadata.get(ARCHITECTURE);
     Hints {
         stated_family: architecture.and_then(|name| Family::of_architecture(name)),
         trigger_words: trigger_words(metadata).iter().map(|word| printable(word)).collect(),

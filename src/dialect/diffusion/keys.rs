@@ -79,9 +79,14 @@ const REFUSED: [(&[&str], &str); 7] = [
     (&["lora_controlnet"], "a ControlNet"),
 ];
 
-/// Whether a key shows XLabs' adapters or a ControlNet, neither of which has a prefix.
-pub fn is_refused_without_prefix(key: &str) -> bool {
-    key == "lora_controlnet" || key.contains(".processor.qkv_lora")
+/// Whether a key shows such a kind even in a file without factors. XLabs' adapters and ControlNets
+/// have no prefix.
+pub fn is_refused(key: &str) -> bool {
+    let role = names::leaf(key.strip_suffix(".weight").unwrap_or(key));
+    let has_role = REFUSED.iter().any(|(parts, _)| parts.contains(&role));
+    key == "lora_controlnet"
+        || [".processor.qkv_lora", ".processor.proj_lora"].iter().any(|it| key.contains(it))
+        || (has_role && key.starts_with("diffusion_model."))
 }
 
 fn refusal(key: &str) -> Error {

@@ -67,10 +67,15 @@ pub fn recognise(
     let has_factors = super::has_factors(tensors);
     let is_foreign = has_ending(&keys::FOREIGN)
         || (has_factors && any(&|key| key.ends_with(".alpha")))
-        || any(&keys::is_refused_without_prefix);
+        || any(&keys::is_refused);
     let is_diffusers = |key: &str| match prefixes::of(key).0 {
         "unet" | "text_encoder_2" | "text_encoder_3" => true,
-        "text_encoder" => is_foreign,
+        // Language models have text encoders too, whose modules are not named as CLIP's are.
+        "text_encoder" => {
+            is_foreign
+                || key.contains(".text_model.")
+                || (key.contains(".encoder.layers.") && key.contains(".self_attn."))
+        }
         "transformer" => {
             is_foreign
                 || key.contains("transformer_blocks.")

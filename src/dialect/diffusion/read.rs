@@ -106,13 +106,15 @@ impl Reading {
             return Ok(());
         }
 
+        // If both blocks of a LoKr are factored, the rank is the second's.
+        let rank = module.get("lokr_w2_b").and_then(|it| it.shape.first().copied());
         let (method, mut target) = read_update(&mut module)?;
         let magnitudes = match module.take_optional(MAGNITUDES) {
             Some(tensor) => Some((tensor, Axis::Out)),
             None => module.take_optional(DORA_SCALE).map(with_axis).transpose()?,
         };
         // LyCORIS scales a LoKr of two whole blocks by 1, whatever its alpha.
-        if let Some(rank) = target.rank() {
+        if let Some(rank) = rank.or(target.rank()) {
             target.scale = self.scale(path, rank, alpha.as_deref(), magnitudes.is_some())?;
         }
         if method != Method::Lora || magnitudes.is_none() {

@@ -101,7 +101,12 @@ const UNET_STACKS: [&str; 6] = [
 const TEXT_WIDTHS: [(usize, Family); 3] =
     [(768, Family::Sd15), (1024, Family::Sd2), (2048, Family::Sdxl)];
 
-/// How `modelspec.architecture` begins.
+/// The widths of SD3's denoisers. In diffusers' names, nothing else tells its attention from FLUX.1's.
+const SD3_WIDTHS: [usize; 2] = [1536, 2432];
+
+/// The field of a header that names a family.
+pub const ARCHITECTURE: &str = "modelspec.architecture";
+/// How its values begin.
 const ARCHITECTURES: [(&str, Family); 7] = [
     ("stable-diffusion-v1", Family::Sd15),
     ("stable-diffusion-v2", Family::Sd2),
@@ -116,6 +121,12 @@ const ARCHITECTURES: [(&str, Family); 7] = [
 pub(super) fn has(catalog: &Catalog, prefix: &str, path: &str) -> bool {
     let path = names::join(prefix, path);
     catalog.has(&path) || catalog.names_in(&path).next().is_some()
+}
+
+/// Whether an adapter's module is in one of a UNet's blocks, in either naming.
+pub fn is_in_unet(module: &str) -> bool {
+    let path = prefixes::after(module, prefixes::of(module).0).replace('.', "_");
+    UNET_STACKS.iter().any(|stack| path.starts_with(stack))
 }
 
 impl Family {
@@ -146,7 +157,7 @@ impl Family {
     /// The family that an adapter's modules suggest. Each comes with the number of its inputs. Related
     /// models share names, so this serves to explain a misfit, and never to refuse an adapter.
     pub fn of_adapter<'a>(modules: impl Iterator<Item = (&'a str, Option<usize>)>) -> Option<Self> {
-        let (mut is_unet, mut is_large, mut by_width) = (false, false, None);
+        let (mut is_unet, mut is_large, mut is_sd3, mut by_width) = (false, false, false, None);
         for (module, inputs) in modules {
             let (prefix, role) = prefixes::of(module);
             is_large |= role == Role::Text("text_encoder_2");
@@ -154,14 +165,19 @@ impl Family {
             let is_shown = |start: &str, word: &str| path.starts_with(start) && path.contains(word);
             if let Some((family, ..)) = ADAPTER_SIGNS.iter().find(|it| is_shown(it.1, it.2)) {
                 return Some(*family);
-            } else if UNET_STACKS.iter().any(|stack| path.starts_with(stack)) {
+            } else if is_shown("transformer_blocks_", "_attn_to_q") {
+                is_sd3 |= inputs.is_some_and(|width| SD3_WIDTHS.contains(&width));
+            } else if is_in_unet(module) {
                 is_unet = true;
                 is_large |= path.contains("transformer_blocks_1");
                 let width = inputs.filter(|_| path.ends_with("attn2_to_k"));
                 by_width = by_width.or(TEXT_WIDTHS.iter().find(|it| Some(it.0) == width));
             }
         }
-        by_width.map(|(_, family)| *family).or((is_unet && is_large).then_some(Self::Sdxl))
+        by_width
+            .map(|(_, family)| *family)
+            .or(is_sd3.then_some(Self::Sd3))
+            .or((is_unet && is_large).then_some(Self::Sdxl))
     }
 
     /// The family in a header's `modelspec.architecture`.

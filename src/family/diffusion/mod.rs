@@ -9,6 +9,6 @@ pub mod prefixes;
 mod tables;
 
 pub use components::{Component, Kind, components, is_model};
-pub use families::Family;
+pub use families::{ARCHITECTURE, Family, is_in_unet};
 pub use naming::{Link, Naming};
 pub use tables::Change;

@@ -30,7 +30,7 @@ const UNDERSCORED: [(&str, Role); 7] = [
     ("lycoris", Role::Unstated),
 ];
 
-const DOTTED: [(&str, Role); 10] = [
+const DOTTED: [(&str, Role); 11] = [
     ("unet", Role::Denoiser),
     ("transformer", Role::Denoiser),
     ("diffusion_model", Role::Denoiser),
@@ -39,6 +39,7 @@ const DOTTED: [(&str, Role); 10] = [
     ("text_encoder_2", SECOND),
     ("text_encoder_3", Role::Text("text_encoder_3")),
     ("text_encoders.clip_l.transformer", FIRST),
+    ("text_encoders.clip_h.transformer", FIRST),
     ("text_encoders.clip_g.transformer", SECOND),
     ("text_encoders.t5xxl.transformer", Role::T5),
 ];

@@ -7,11 +7,11 @@ use super::rename::{self, Rename};
 use super::views::{View, Views};
 use crate::adapter::contents::Contents;
 use crate::catalog::Catalog;
-use crate::common::error::{Error, Problems, Result, bail, ensure, error};
-use crate::common::names;
+use crate::common::error::{Error, ErrorKind, Problems, Result, bail, ensure, error};
 use crate::common::words::listed;
+use crate::common::{names, options};
 use crate::family::diffusion::prefixes::{self, Role};
-use crate::family::diffusion::{self, Component, Family, Kind};
+use crate::family::diffusion::{self, ARCHITECTURE, Component, Family, Kind};
 use crate::update::target::{Change, Frame, Presence, Target};
 
 const WRONG_BASE: &str = "use the base that the adapter was trained on";
@@ -59,6 +59,24 @@ impl<'a> Components<'a> {
         Some(families).filter(|[base, own]| base != own)
     }
 
+    /// Adds the base's family to a misfit of an adapter whose own is not known.
+    fn with_own_family(&self, adapter: &Contents, error: Error) -> Error {
+        match self.all().find_map(|it| it.family) {
+            Some(base)
+                if !base.is_unet()
+                    && adapter.targets.iter().any(|it| diffusion::is_in_unet(&it.module)) =>
+            {
+                error.within(format_args!(
+                    "the adapter is for a UNet, such as SD1.5's, and the base is {base}"
+                ))
+            }
+            Some(base) => {
+                error.within(format_args!("the adapter does not fit the base, which is {base}"))
+            }
+            None => error,
+        }
+    }
+
     /// What to tell the user of an adapter that fits.
     pub fn warnings(&self, adapter: &Contents, catalog: &Catalog) -> Vec<String> {
         let family = self.other_family(adapter).map(|[base, own]| format!("{}: it seems to be for {own}, and the base is {base}; its tensors fit all the same, so unless its header is wrong, {WRONG_BASE}", adapter.label()));
@@ -74,7 +92,7 @@ impl<'a> Components<'a> {
     ) -> Result<Vec<Located<'s>>> {
         let groups = self.groups(renames, adapter);
         let (mut located, mut problems, mut misfit) = (Vec::new(), Problems::default(), None);
-        let other_family = self.other_family(adapter);
+        let (other_family, mut has_misfit) = (self.other_family(adapter), false);
         for group in &groups {
             let Some(views) = problems.keep(self.choose(group, &groups)) else { continue };
             for (target, path) in &group.targets {
@@ -84,7 +102,10 @@ impl<'a> Components<'a> {
                         located.extend(view.map(|view| Located { target, component, view }));
                     }
                     Err(error) if other_family.is_some() => _ = misfit.get_or_insert(error),
-                    Err(error) => problems.push(error),
+                    Err(error) => {
+                        has_misfit |= error.kind() == ErrorKind::Mismatch;
+                        problems.push(error);
+                    }
                 }
             }
         }
@@ -92,8 +113,32 @@ impl<'a> Components<'a> {
         match (problems.finish(), other_family) {
             (Err(error), Some([base, own])) => Err(error
                 .within(format_args!("the adapter seems to be for {own}, and the base is {base}"))),
+            (Err(error), None) if has_misfit && adapter.family().is_none() => {
+                Err(self.with_own_family(adapter, error))
+            }
+            // The UNets are told apart by less than the others, and share their first text encoder.
+            (Ok(()), Some([base, own]))
+                if adapter.hints.stated_family == Some(own)
+                    && !(base.is_unet() && own.is_unet()) =>
+            {
+                bail!(
+                    Mismatch,
+                    "the adapter's header says that it is for {own}, and the base is {base}; {WRONG_BASE} or, if the header is wrong, pass {}",
+                    options::ignore_config_field(ARCHITECTURE)
+                )
+            }
             (finished, _) => finished.map(|()| located),
         }
+    }
+
+    /// A path's prefix and its role. What looks like a prefix may be a part of the base's own name.
+    fn prefix_of(&self, path: &str) -> (&'static str, Role) {
+        let (prefix, role) = prefixes::of(path);
+        let is_own = |views: &Views| {
+            let has = |path| !matches!(views.find(path, false), Ok(None));
+            views.component.prefix.is_empty() && has(path) && !has(prefixes::after(path, prefix))
+        };
+        if self.0.iter().any(is_own) { ("", Role::Unstated) } else { (prefix, role) }
     }
 
     fn groups<'t>(&self, renames: &[Rename], adapter: &'t Contents) -> Vec<Group<'t>> {
@@ -101,7 +146,7 @@ impl<'a> Components<'a> {
         for target in &adapter.targets {
             let original = target.path();
             let (prefix, path) = (prefixes::of(&original).0, rename::apply(renames, &original));
-            let (new_prefix, role) = prefixes::of(&path);
+            let (new_prefix, role) = self.prefix_of(&path);
             let first = path.split('.').next().unwrap_or_default();
             // `transformer` stands for any denoiser, unless the caller asks for it by name.
             let own_first = original.split('.').next().unwrap_or_default();

@@ -3,7 +3,7 @@
 use std::fs;
 
 use lorafuse::ErrorKind::{Destination, InvalidCheckpoint, NotFound, Unsupported};
-use lorafuse::{DType, ModelInfo, QuantizedFormat};
+use lorafuse::{DType, Inputs, ModelInfo, Opened, QuantizedFormat, Source};
 
 use super::*;
 
@@ -51,6 +51,7 @@ fn a_pipeline_keeps_its_files_and_no_unfused_copy() {
     let kept = snapshot(&folder);
     let copies = [
         "flux1-dev.safetensors",
+        "flux1-dev.sft",
         "transformer/diffusion_pytorch_model.fp16.safetensors",
         "transformer/diffusion_pytorch_model.bin",
         "text_encoder/pytorch_model.bin.index.fp16.json",
@@ -180,4 +181,42 @@ fn diffusers_folder_is_an_adapter_and_a_tokenizer_in_it_is_refused() {
     assert!(fuse().is_ok());
     folder.write("generation_config.json", r#"{"eos_token_id": 2}"#);
     refused(fuse(), Unsupported, &["generation_config.json", "no place"]);
+}
+
+#[test]
+fn the_older_name_of_a_variants_index_is_read() {
+    let (folder, base) = flux_pipeline();
+    fs::remove_file(folder.join(WEIGHTS)).unwrap();
+    let index = "transformer/diffusion_pytorch_model.safetensors.fp16.index.json";
+    shard(&folder, &flux(), index, |at| {
+        format!("diffusion_pytorch_model-0000{at}-of-00002.fp16.safetensors")
+    });
+    let (out, _) = check(&folder, &base, "transformer.proj_out.weight");
+    assert_eq!(files(out.join("out")), files(&folder));
+}
+
+#[test]
+fn a_files_name_does_not_mislead() {
+    let folder = Folder::new();
+    folder.write("best-of-both.safetensors", flux().bytes());
+    folder.write("flux-00001-of-00002.safetensors", flux().bytes());
+    check(folder.join("best-of-both.safetensors"), &flux(), "proj_out.weight");
+    assert!(Checkpoint::open(folder.join("flux-00001-of-00002.safetensors")).is_err());
+
+    folder.write("modelshoot.safetensors", adapter().0.bytes());
+    let opened = Inputs::new().open(&Source::parse(folder.join("modelshoot.safetensors")).unwrap());
+    assert!(matches!(opened, Ok(Opened::Adapter(_))));
+    // An adapter that tunes only norms has no factors.
+    folder.write("adapter_model.safetensors", clip().bytes());
+    assert!(Checkpoint::open(folder.join("adapter_model.safetensors")).is_err());
+}
+
+#[test]
+fn a_language_models_variant_is_not_opened_without_its_config() {
+    let (name, folder) = ("model.fp16.safetensors", Model::llama(1, DType::F32).tied().save());
+    fs::rename(folder.join("model.safetensors"), folder.join(name)).unwrap();
+    assert!(Checkpoint::open(&folder).is_ok() && Checkpoint::open(folder.join(name)).is_err());
+    let (pipeline, _) = flux_pipeline();
+    pipeline.write("text_encoder/model.fp16.safetensors", clip().bytes());
+    assert!(Checkpoint::open(pipeline.join("text_encoder/model.fp16.safetensors")).is_ok());
 }

@@ -327,3 +327,28 @@ fn pefts_other_methods_go_into_rows_of_a_joined_layer_and_are_not_divided() {
         refused(fused_with(flux().file(), fusion(&case)), Unsupported, &[case.name, "divided"]);
     }
 }
+
+#[test]
+fn a_lokr_of_two_factored_blocks_has_the_rank_of_the_second() {
+    let (base, mut adapter) = (base(&[6, 4]), Net::new(5));
+    let mut add = |role: &str, shape: &[usize]| adapter.add(&format!("{MODULE}.{role}"), shape);
+    let outer = add("lokr_w1_a", &[2, 1]).dot(&add("lokr_w1_b", &[1, 2]));
+    let inner = add("lokr_w2_a", &[3, 2]).dot(&add("lokr_w2_b", &[2, 2]));
+    adapter.alpha(MODULE, 3.0);
+    let update = [("layer.weight", scaled(&kron(&outer, &inner), 1.5))];
+    base.assert_updated(&fused(base.file(), &adapter).unwrap(), &update);
+}
+
+#[test]
+fn a_kind_without_factors_is_refused_by_name_under_comfyuis_prefix() {
+    for (key, mention) in [
+        ("diffusion_model.layer.oft_blocks", "OFT"),
+        ("diffusion_model.layer.a1.weight", "GLoRA"),
+        ("diffusion_model.layer.set_weight", "replaces"),
+        ("double_blocks.0.processor.proj_lora1.down.weight", "XLabs"),
+    ] {
+        let mut adapter = Net::new(5);
+        adapter.add(key, &[2, 2]);
+        refused(Adapter::open(adapter.file()), Unsupported, &[key, mention]);
+    }
+}

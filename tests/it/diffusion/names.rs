@@ -1,6 +1,7 @@
 //! From an adapter's names to the base's, in both directions.
 
 use lorafuse::ErrorKind::Mismatch;
+use lorafuse::ReadOptions;
 
 use super::*;
 
@@ -124,6 +125,12 @@ fn open_clip_takes_transformers_names() {
     let k = adapter.kohya("lora_te2_text_model_encoder_layers_0_self_attn_k_proj", &[6, 6]);
     let mlp = adapter.kohya("lora_te2_text_model_encoder_layers_0_mlp_fc2", &[6, 10]);
     let projection = adapter.kohya("lora_te2_text_projection", &[6, 6]);
+    let sd2 =
+        unet(true).within("model.diffusion_model").and(&text.within("cond_stage_model.model"));
+    let mut comfy = Net::new(7);
+    let update = comfy.kohya("text_encoders.clip_h.transformer.text_projection", &[6, 6]);
+    let update = [("cond_stage_model.model.text_projection", update.t())];
+    sd2.assert_updated(&fused(sd2.file(), &comfy).unwrap(), &update);
     let updates = [
         (
             "conditioner.embedders.1.model.transformer.resblocks.0.attn.in_proj_weight",
@@ -296,17 +303,55 @@ fn an_adapter_that_fits_in_part_is_refused() {
 }
 
 #[test]
-fn a_header_that_names_another_family_is_a_warning() {
-    let (mut adapter, folder) = (Net::new(5), Folder::new());
+fn a_header_that_names_another_family_is_refused_unless_it_is_ignored() {
+    let (mut adapter, field) = (Net::new(5), "modelspec.architecture");
     adapter.diffusers("transformer.transformer_blocks.0.attn.to_k", &[D, D]);
-    for (architecture, is_other) in [("qwen-image/lora", true), ("flux-1-dev/lora", false)] {
+    adapter.metadata[field] = "flux-1-dev/lora".into();
+    assert!(fused(flux().file(), &adapter).is_ok());
+    adapter.metadata[field] = "qwen-image/lora".into();
+    refused(fused(flux().file(), &adapter), Mismatch, &["for Qwen-Image", "is FLUX.1", field]);
+    let (file, options) = (adapter.file(), ReadOptions::new().ignore_config_field(field));
+    let ignoring = Adapter::open_with(&file, &options).unwrap();
+    assert!(fused_with(flux().file(), Fusion::new().adapter(&ignoring, 1.0)).is_ok());
+}
+
+#[test]
+fn a_header_that_names_another_unet_is_a_warning() {
+    let (mut adapter, folder) = (Net::new(5), Folder::new());
+    adapter.diffusers(&format!("unet.{}", UNET[4].1), &[4, 4]);
+    for (architecture, is_other) in
+        [("stable-diffusion-v2/lora", true), ("stable-diffusion-v1", false)]
+    {
         adapter.metadata["modelspec.architecture"] = architecture.into();
         let (fusion, _file) = fusion(&adapter, 1.0).unwrap();
-        let base = flux().file();
+        let base = unet(false).file();
         let report = export(&base, fusion, &folder.join("out.safetensors")).unwrap();
-        let is_told = |it: &String| it.contains("for Qwen-Image, and the base is FLUX.1");
+        let is_told = |it: &String| it.contains("for SD2, and the base is SD1.5");
         assert_eq!(report.warnings().iter().any(is_told), is_other);
     }
+}
+
+#[test]
+fn the_bases_own_names_may_begin_as_a_prefix_does() {
+    let encoder = "text_encoders.gemma2_2b.transformer.model.q";
+    for modules in [&["transformer.blocks.0.q"][..], &["model.diffusion_model.q", encoder]] {
+        let (mut base, mut adapter) = (Net::new(1), Net::new(5));
+        let keys = Vec::from_iter(modules.iter().map(|module| format!("{module}.weight")));
+        keys.iter().for_each(|key| _ = base.add(key, &[6, 4]));
+        let updates = modules.iter().map(|module| adapter.kohya(module, &[6, 4]));
+        let updates = Vec::from_iter(keys.iter().map(String::as_str).zip(updates));
+        base.assert_updated(&fused(base.file(), &adapter).unwrap(), &updates);
+    }
+}
+
+#[test]
+fn an_adapter_for_clip_alone_is_known_by_its_names() {
+    let mut adapter = Net::new(5);
+    let update = adapter.diffusers("text_encoder.text_model.encoder.layers.0.mlp.fc1", &[10, 6]);
+    let (folder, _) = flux_pipeline();
+    folder.write("text_encoder/config.json", r#"{"model_type": "clip_text_model"}"#);
+    let got = fused(folder.join("text_encoder"), &adapter).unwrap();
+    clip().assert_updated(&got, &[("encoder.layers.0.mlp.fc1.weight", update)]);
 }
 
 #[test]
@@ -328,4 +373,18 @@ fn a_lone_text_encoder_takes_the_tensors_of_only_one() {
     base.assert_updated(&fused(base.file(), &adapter).unwrap(), &updates);
     adapter.kohya("lora_te1_text_model_encoder_layers_0_self_attn_q_proj", &[6, 6]);
     refused(fused(base.file(), &adapter), Mismatch, &["lora_te1", "lora_te2"]);
+}
+
+#[test]
+fn a_misfit_names_as_much_of_both_families_as_is_known() {
+    let q = "transformer.transformer_blocks.0.attn.to_q";
+    for (module, inputs, mention) in [
+        (q, 1536, "for SD3, and the base is FLUX.1"),
+        (&format!("unet.{}", UNET[4].1), 4, "for a UNet, such as SD1.5's, and the base is FLUX.1"),
+        (q, 5, "does not fit the base, which is FLUX.1"),
+    ] {
+        let mut adapter = Net::new(5);
+        adapter.diffusers(module, &[4, inputs]);
+        refused(fused(flux().file(), &adapter), Mismatch, &[mention, module]);
+    }
 }
