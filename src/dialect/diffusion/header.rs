@@ -6,9 +6,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 
-use crate::common::error::{ErrorKind, Result, ensure};
+use crate::common::error::{ErrorKind, Result, bail, ensure};
 use crate::common::message::printable;
-use crate::common::names;
+use crate::common::{names, options};
 use crate::dialect::peft;
 use crate::dialect::reading::settings::{Hints, Settings};
 use crate::family::diffusion::{ARCHITECTURE, Family};
@@ -37,6 +37,7 @@ impl Configs {
             let mut fields = Fields::new(object, "");
             let settings = (peft::SPEC.parse_config)(&mut fields);
             let settings = settings.and_then(|it| fields.problems.finish().map(|()| it));
+            let settings = settings.and_then(|it| check_method(it.method).map(|()| it));
             Ok((component, settings.map_err(|error| error.within(CONFIGS))?))
         };
         objects.into_iter().map(parse).collect::<Result<_>>().map(Self)
@@ -62,6 +63,22 @@ impl Configs {
         let alpha = settings.alpha.get(path)?.map_or(peft::DEFAULT_ALPHA, |(alpha, _)| alpha);
         let rank = rank as f64;
         Ok(Some(alpha / if settings.is_rank_stabilised { rank.sqrt() } else { rank }))
+    }
+}
+
+/// Other methods have LoRA's names for their factors, and these files are read only as LoRA or DoRA.
+fn check_method(method: Option<Method>) -> Result<()> {
+    match method {
+        None | Some(Method::Lora | Method::Dora) => Ok(()),
+        Some(method @ (Method::Pissa | Method::Olora)) => bail!(
+            Unsupported,
+            "it describes {method}, whose factors belong to a base that was rewritten before training; save the component's adapter with PEFT's save_pretrained or, if the model given is that rewritten base, pass {}",
+            options::ignore_config_field("init_lora_weights")
+        ),
+        Some(method) => bail!(
+            Unsupported,
+            "it describes {method}, which is not read from such a header; save the component's adapter with PEFT's save_pretrained"
+        ),
     }
 }
 

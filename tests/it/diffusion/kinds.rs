@@ -352,3 +352,17 @@ fn a_kind_without_factors_is_refused_by_name_under_comfyuis_prefix() {
         refused(Adapter::open(adapter.file()), Unsupported, &[key, mention]);
     }
 }
+
+#[test]
+fn a_header_that_describes_another_method_is_not_read_as_lora() {
+    let mut adapter = Net::new(5);
+    adapter.diffusers("layer", &[6, 4]);
+    for (config, method) in [
+        (json!({"r": 2, "init_lora_weights": "pissa"}), "PiSSA"),
+        (json!({"r": 2, "init_lora_weights": "olora"}), "OLoRA"),
+        (json!({"r": 2, "peft_type": "HIRA"}), "HiRA"),
+    ] {
+        adapter.metadata["lora_adapter_metadata"] = config.to_string().into();
+        refused(Adapter::open(adapter.file()), Unsupported, &["lora_adapter_metadata", method]);
+    }
+}
