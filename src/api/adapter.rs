@@ -1,5 +1,6 @@
 //! An open adapter, or a blend of several.
 
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -168,6 +169,10 @@ impl std::fmt::Debug for Adapter {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct SaveOptions(save::Options);
+
+// Callers may hold these options across `catch_unwind`. Saving changes nothing in them.
+impl UnwindSafe for SaveOptions {}
+impl RefUnwindSafe for SaveOptions {}
 
 impl SaveOptions {
     /// Nothing is replaced, and there is no base.
