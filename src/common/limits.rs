@@ -42,6 +42,8 @@ pub const ROW_LENGTH: usize = 1 << 22;
 pub const RANK: usize = 1 << 16;
 /// The inputs that one block of OFT, or one butterfly of BOFT, turns together.
 pub const ROTATED: usize = 1 << 14;
+/// The reflections of HRA in one module. Their cost grows with the square of their number.
+pub const REFLECTIONS: usize = 1 << 12;
 /// The terms of OFT's Neumann series.
 pub const SERIES_TERMS: usize = 64;
 /// The length of one pattern in an adapter's config.

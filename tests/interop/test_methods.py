@@ -116,6 +116,13 @@ CASES: dict[str, Case] = {
     "hira-convolution": (Convolutions, peft.HiraConfig, {"r": 4, **KERNELS}),
     "ln-tuning": (llama, peft.LNTuningConfig, {"target_modules": None}),
     "ln-tuning-biases": (gpt2, peft.LNTuningConfig, {"target_modules": ["ln_1", "ln_f"]}),
+    "ln-tuning-head": (llama, peft.LNTuningConfig, {"target_modules": ["lm_head", "mlp"]}),
+    "pissa-embedding": (llama, peft.LoraConfig, {**PISSA, "target_modules": ["embed_tokens"]}),
+    "pissa-past-the-size": (
+        llama,
+        peft.LoraConfig,
+        {**PISSA, "r": 20, "target_modules": ["v_proj"]},
+    ),
     "pissa": (llama, peft.LoraConfig, PISSA),
     "pissa-patterns": (llama, peft.LoraConfig, {**PISSA, **PATTERNS}),
     "pissa-conv1d": (gpt2, peft.LoraConfig, {**PISSA, **CONV1D}),
@@ -123,8 +130,8 @@ CASES: dict[str, Case] = {
     "olora-patterns": (llama, peft.LoraConfig, {**OLORA, **PATTERNS}),
     "olora-conv1d": (gpt2, peft.LoraConfig, {**OLORA, **CONV1D}),
 }
-# PEFT merges these into the table that the head shares, so its merge changes the head too.
-WRONG_IN_PEFT = {"oft-embedding", "hira-embedding"}
+# These change one of a tied embedding and head, which PEFT's merge leaves tied.
+WRONG_IN_PEFT = {"oft-embedding", "hira-embedding", "pissa-embedding", "ln-tuning-head"}
 
 
 @pytest.fixture(autouse=True)
@@ -218,6 +225,13 @@ def test_pruned_adalora_fuses_and_is_saved_as_lora(binary: Path, tmp_path: Path)
     assert "warning" not in run(binary, "fuse", tmp_path, "--output", tmp_path / "fused")
     assert_behaves_like(load(base, tmp_path / "fused"), model, base)
 
+    run(binary, "convert", tmp_path, "--to", "peft", "--output", tmp_path / "lora")
+    converted = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "lora")
+    assert_behaves_like(converted, model, base)
+
+
+def test_adalora_on_convolutions_is_saved_as_lora(binary: Path, tmp_path: Path) -> None:
+    base, model = adapt(CASES["adalora-convolution"], tmp_path)
     run(binary, "convert", tmp_path, "--to", "peft", "--output", tmp_path / "lora")
     converted = peft.PeftModel.from_pretrained(copy.deepcopy(base), tmp_path / "lora")
     assert_behaves_like(converted, model, base)

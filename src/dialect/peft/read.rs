@@ -74,7 +74,12 @@ pub fn read(
             };
             let is_own = |kind: &Kind| kind.owns(&module, settings.method);
             let at = KINDS.iter().position(is_own).expect("every role belongs to a kind");
-            let (kind, reader) = (&KINDS[at], &readers[at]);
+            let kind = &KINDS[at];
+            // A weight that was saved too has been rewritten already, and takes plain LoRA.
+            let is_rewritten =
+                kind.rewrites_base() && sorted.whole.contains_key(&names::join(&path, "weight"));
+            let plain = KINDS.iter().position(|kind| is_rewritten && kind.method == Method::Lora);
+            let reader = &readers[plain.unwrap_or(at)];
             module.tensors.extend(shared.iter().filter(|it| kind.tensors.contains(&it.0)).cloned());
             emptied.extend(kinds::are_emptied(&module.tensors).then(|| path.to_string()));
             reading.add(kind, module, |module| read_site(module, site, kind, reader, &settings));

@@ -98,6 +98,9 @@ impl Roles {
     }
 
     fn parse<'a>(&self, path: &'a str) -> Option<Factor<'a>> {
+        if let Some((module, adapter_name, _)) = kinds::split_copy(path) {
+            return Some(Factor { module, role: (self.find)(kinds::COPY)?, adapter_name });
+        }
         let is_bias = names::leaf(path) == "bias";
         let stem = if is_bias {
             names::parent(path)
@@ -190,7 +193,9 @@ pub fn sort<'a>(tensors: &'a [Arc<Stored>], roles: &Roles) -> Result<Sorted<'a>>
             }
             let module = bare(narrow(path, |path| &path[..module.len()]));
             let group = sorted.factors.entry(module).or_insert_with(|| Vec::with_capacity(2));
-            let earlier = group.iter().find(|(own, _)| *own == role).map(|(_, own)| own.clone());
+            // A copy of a module may have any number of tensors.
+            let earlier = (role != kinds::COPY).then(|| group.iter().find(|(own, _)| *own == role));
+            let earlier = earlier.flatten().map(|(_, own)| own.clone());
             group.push((role, Arc::clone(tensor)));
             earlier
         } else if path.split('.').any(|part| part.starts_with("lora_") || part.starts_with("lora-"))

@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::common::error::{Problems, Result, ensure, error};
 use crate::io::header::Metadata;
-use crate::update::kinds::{Kind, Method};
+use crate::update::kinds::{COPY, Kind, Method};
 use crate::update::module::{CONFIG, Module};
 use crate::update::target::{Change, Target};
 use keys::{Sorted, Whole};
@@ -93,9 +93,16 @@ impl<'a> Reading<'a> {
     }
 
     /// Adds the whole tensors and the warnings. The dialect then moves its selection into the result.
-    pub fn finish(self, whole: BTreeMap<String, Whole>) -> Result<Parsed> {
+    pub fn finish(self, mut whole: BTreeMap<String, Whole>) -> Result<Parsed> {
         let Self { settings, scale_source, mut methods, is_scaled, mut targets, problems } = self;
         problems.finish()?;
+        // PEFT also saves an embedding or a head that a trained copy has taken the place of.
+        for copy in targets.iter().filter(|it| matches!(it.change, Change::Saved { .. })) {
+            let path = copy.path();
+            if whole.get(&path).is_some_and(|saved| saved.is_under_adapter) {
+                whole.remove(&path);
+            }
+        }
         let mut warnings = settings.warnings.clone();
         warnings.extend(untrained(&targets));
         if scale_source == ScaleSource::Default && is_scaled {
@@ -120,8 +127,8 @@ impl<'a> Reading<'a> {
 
 fn check_is_adapter(sorted: &Sorted, settings: &Settings) -> Result<()> {
     let mut problems = Problems::default();
-    let tensors = sorted.factors.values().flatten().map(|(_, tensor)| tensor);
-    for tensor in tensors.filter(|tensor| !tensor.dtype.is_real()) {
+    let tensors = sorted.factors.values().flatten();
+    for (_, tensor) in tensors.filter(|(role, tensor)| *role != COPY && !tensor.dtype.is_real()) {
         let (key, dtype) = (&tensor.name, tensor.dtype);
         problems.push(
             error!(

@@ -17,7 +17,7 @@ pub struct Selection {
     /// The entries of `target_parameters`.
     pub parameters: HashSet<String>,
     pub excluded: Option<Modules>,
-    /// The modules whose update training removed, so that they rightly have no factors.
+    /// The modules whose tensors are empty, so that they rightly have no update.
     pub emptied: HashSet<String>,
     /// The layer numbers, and the patterns that find a path's number.
     pub layers: Option<(BTreeSet<usize>, Vec<Pattern>)>,

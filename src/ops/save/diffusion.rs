@@ -198,6 +198,7 @@ impl Gathering {
         let (module, tool) = (&target.module, self.tool);
         let is_own = member.contents.dialect == tool;
         let name = write::as_named(tool, module)
+            .filter(|_| !matches!(&target.change, Change::Update(it, Frame::Flat) if it.low_rank().is_some()))
             .filter(|_| is_own || (is_alone && tool == Dialect::Kohya));
         let Some(name) = name else {
             bail!(
@@ -247,9 +248,9 @@ impl Gathering {
         };
         let (pair, magnitudes) = update.low_rank().ok_or_else(|| cannot(update.name()))?;
         let layer = match frame {
-            Frame::Linear => Layer::Linear,
+            Frame::Linear | Frame::Flat => Layer::Linear,
             Frame::Convolution(inner) => Layer::Convolution(inner.clone()),
-            Frame::Embedding | Frame::Stored | Frame::Flat => {
+            Frame::Embedding | Frame::Stored => {
                 return Err(cannot("factors for a table"));
             }
         };

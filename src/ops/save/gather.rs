@@ -16,6 +16,7 @@ use crate::plan::place::rename;
 use crate::plan::place::resolve::Resolver;
 use crate::update::factor::pair::Pair;
 use crate::update::factor::sum::Summand;
+use crate::update::kinds::Method;
 use crate::update::target::{Change, Frame, Presence, Target};
 
 pub fn gather(
@@ -140,7 +141,9 @@ impl Gathering<'_> {
         let factors = match &target.change {
             Change::Saved { tensor, is_frozen } => {
                 // PEFT trains a bias in the base's own layer, and not in a copy of the module.
-                let is_in_place = *is_frozen || target.presence == Presence::Required;
+                let has_copies = member.contents.methods.contains(&Method::LnTuning);
+                let is_in_place =
+                    *is_frozen || (target.presence == Presence::Required && !has_copies);
                 let whole = Whole { tensor: tensor.clone(), is_in_place };
                 return self.add_whole(member, target, whole);
             }
@@ -154,7 +157,8 @@ impl Gathering<'_> {
             Change::Experts(_) => return Err(cannot("factors for a stack of experts")),
             Change::Update(update, frame) => {
                 let (pair, magnitudes) = update.low_rank().ok_or_else(|| cannot(update.name()))?;
-                let layer = match frame {
+                let kernel = self.kernel(target, frame)?.map(Frame::Convolution);
+                let layer = match kernel.as_ref().unwrap_or(frame) {
                     Frame::Linear | Frame::Flat => Layer::Linear,
                     Frame::Embedding => Layer::Embedding,
                     Frame::Convolution(inner) if is_own => Layer::Convolution(inner.clone()),
@@ -177,6 +181,23 @@ impl Gathering<'_> {
             return Ok(());
         }
         self.merge(self.name(member, target)?, factors, origin(member, target))
+    }
+
+    /// The axes after `out`, if factors that were saved flat are for a convolution.
+    fn kernel(&self, target: &Target, frame: &Frame) -> Result<Option<Vec<usize>>> {
+        let module = &target.module;
+        if *frame != Frame::Flat || module_names::is_usual(module) {
+            return Ok(None);
+        }
+        let Some((base, resolver)) = &self.base else {
+            bail!(
+                InvalidArgument,
+                "the factors of {module} do not show whether it is a convolution; give the base with {}",
+                options::model_for_saving()
+            );
+        };
+        let shape = resolver.key(&target.path())?.and_then(|key| base.catalog().shape(&key));
+        Ok(shape.filter(|shape| shape.len() > 2).map(|shape| shape[1..].into()))
     }
 
     fn cannot(&self, target: &Target, what: &str) -> Error {

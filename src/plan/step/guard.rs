@@ -112,8 +112,10 @@ impl Guard<'_> {
     fn replacement<'p>(&self, key: &str, placed: &'p [Placed]) -> Result<Option<Replacement<'p>>> {
         let mut all = placed.iter().filter_map(|Placed { adapter, effect, .. }| {
             let Effect::Saved { tensor, is_frozen } = effect else { return None };
-            let strength = self.members[*adapter].weight;
-            Some(Replacement { adapter: *adapter, tensor, is_frozen: *is_frozen, strength })
+            let Member { contents, weight: strength } = &self.members[*adapter];
+            // What PiSSA leaves of a weight is part of its change, and no copy of the base's.
+            let is_frozen = *is_frozen && !contents.methods.iter().any(|it| it.rewrites_base());
+            Some(Replacement { adapter: *adapter, tensor, is_frozen, strength: *strength })
         });
         let Some(mut kept) = all.next() else { return Ok(None) };
         for other in all {

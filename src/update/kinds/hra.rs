@@ -4,6 +4,7 @@
 use super::{Kind, Method, Reader};
 use crate::common::error::{Result, ensure};
 use crate::common::extremes::{greater, largest};
+use crate::common::limits;
 use crate::io::fields::Fields;
 use crate::linalg;
 use crate::update::factor::cache::Cache;
@@ -36,6 +37,8 @@ fn reader(fields: &mut Fields, stated: Option<Method>) -> Reader {
         let is_orthogonal = is_orthogonal.ok_or_else(|| module.needs("apply_GS"))?;
         let [vectors] = module.take([VECTORS])?;
         expect_shape(&vectors, vectors.shape.len() == 2, "[in, rank]")?;
+        let (key, rank, limit) = (&vectors.name, vectors.shape[1], limits::REFLECTIONS);
+        ensure!(rank <= limit, Limit, "{key} has {rank} reflections, past the limit of {limit}");
         module.unscaled(Hra { vectors: Matrix::of(&vectors).t(), is_orthogonal }, Frame::Flat)
     })
 }

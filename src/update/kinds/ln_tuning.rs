@@ -1,30 +1,49 @@
 //! LN tuning: each module that the config names, usually a norm, is replaced by a trained copy.
 
+use std::collections::HashSet;
+
 use super::{Kind, Method};
-use crate::common::error::Result;
+use crate::common::error::{Result, ensure};
 use crate::common::names;
-use crate::update::module::{Module, Tensors};
+use crate::update::module::Module;
 use crate::update::target::{Change, Target};
 
-const COPY: &str = "ln_tuning_layers";
+/// The role of every tensor of a copy.
+pub const COPY: &str = "ln_tuning_layers";
 
 pub const KIND: Kind = Kind {
     method: Method::LnTuning,
     peft_type: ("LN_TUNING", None),
-    tensors: &[COPY, "ln_tuning_layers.bias"],
+    tensors: &[COPY],
     alpha_field: None,
     is_add_on: false,
     reader: |_, _| Box::new(read),
 };
 
+/// The module, any adapter's name, and the path within the module, of a tensor in a copy. PEFT drops
+/// the adapter's name only where a single name follows it.
+pub fn split_copy(key: &str) -> Option<(&str, Option<&str>, &str)> {
+    let (module, inner) = key.split_once(".ln_tuning_layers.")?;
+    Some(match inner.split_once('.') {
+        Some((adapter_name, inner)) => (module, Some(adapter_name), inner),
+        None => (module, None, inner),
+    })
+}
+
 fn read(module: &mut Module) -> Result<Vec<Target>> {
-    let roles = KIND.tensors.iter();
-    let tensors: Tensors = roles.filter_map(|it| Some((*it, module.take_optional(it)?))).collect();
-    let targets = tensors.into_iter().map(|(_, tensor)| {
-        // Some norms have another name for their weight, such as `scale`.
-        let parameter = names::leaf(&tensor.name).to_owned().into();
+    let (mut targets, mut paths) = (Vec::new(), HashSet::new());
+    for (_, tensor) in module.tensors.extract_if(.., |(role, _)| *role == COPY) {
+        let inner = split_copy(&tensor.name).map_or("weight", |(.., inner)| inner);
+        let path = names::join(module.path, inner);
+        ensure!(
+            paths.insert(path.clone()),
+            InvalidAdapter,
+            "{} and another tensor are duplicates of {path}; remove one of them",
+            tensor.name
+        );
+        let parameter = names::leaf(&path).to_owned().into();
         let change = Change::Saved { tensor, is_frozen: false };
-        Target { parameter, ..Target::weight(module.path, change, 1.0) }
-    });
-    Ok(targets.collect())
+        targets.push(Target { parameter, ..Target::weight(names::parent(&path), change, 1.0) });
+    }
+    Ok(targets)
 }

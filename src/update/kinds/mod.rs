@@ -24,6 +24,8 @@ pub mod whole;
 
 use std::fmt;
 
+pub use ln_tuning::{COPY, split_copy};
+
 use super::module::{Module, Tensors};
 use super::target::Target;
 use crate::common::error::Result;
@@ -53,9 +55,9 @@ pub const KINDS: &[Kind] = &[
 /// The roles of tensors that are saved once, for all the modules of their kind.
 pub const SHARED: &[&str] = &vera::SHARED;
 
-/// Whether a module's tensors have size zero because training removed its update.
+/// Whether a module's tensors have size zero because it rightly has no update.
 pub fn are_emptied(tensors: &Tensors) -> bool {
-    adalora::are_emptied(tensors)
+    adalora::are_emptied(tensors) || oft::are_emptied(tensors)
 }
 
 /// How a kind of update is saved, in the names that PEFT and LyCORIS use. A dialect that has other
@@ -152,6 +154,12 @@ pub enum Method {
     Olora,
     /// A difference that is as large as its tensor is added.
     Difference,
+}
+
+impl Method {
+    pub(crate) fn rewrites_base(self) -> bool {
+        KINDS.iter().any(|kind| kind.method == self && kind.rewrites_base())
+    }
 }
 
 impl fmt::Display for Method {

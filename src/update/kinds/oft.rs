@@ -11,7 +11,7 @@ use crate::io::json;
 use crate::linalg;
 use crate::update::factor::blocks::BlockDiagonal;
 use crate::update::factor::matrix::Matrix;
-use crate::update::module::{Module, expect_shape};
+use crate::update::module::{Module, Tensors, expect_shape};
 use crate::update::reference::{self, Blocks, Reference, dot};
 use crate::update::target::{Frame, Target};
 use crate::update::term::{Patch, Term};
@@ -83,9 +83,17 @@ fn series(terms: usize, is_since_0_18: bool) -> Vec<f64> {
     [vec![1.0], vec![2.0; doubled], Vec::from_iter(has_other_end.then_some(1.0))].concat()
 }
 
+/// Blocks of one input have nothing to train. ZeRO-3 saves the shape `[0]`, so this is not its doing.
+pub fn are_emptied(tensors: &Tensors) -> bool {
+    matches!(&tensors[..], [(LINEAR | EMBEDDING, tensor)] if matches!(tensor.shape[..], [_, 0]))
+}
+
 fn read(module: &mut Module, options: Options) -> Result<Vec<Target>> {
     let is_embedding = module.get(EMBEDDING).is_some();
     let [tensor] = module.take([if is_embedding { EMBEDDING } else { LINEAR }])?;
+    if tensor.count() == 0 {
+        return Ok(Vec::new());
+    }
     let triangles = Matrix::of(&tensor);
     let size = (2 * triangles.cols).isqrt() + 1;
     let is_triangular = tensor.shape.len() == 2 && size * (size - 1) == 2 * triangles.cols;

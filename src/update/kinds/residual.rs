@@ -2,6 +2,7 @@
 //! residual `W − B₀·A₀`, which is not saved, so it is worked out again from the base.
 
 use super::Method;
+use super::lora::Lora;
 use crate::common::error::{Result, ensure};
 use crate::common::options;
 use crate::family::roles;
@@ -44,17 +45,25 @@ pub fn check_config(fields: &mut Fields, method: Method) {
 
 pub fn target(module: &Module, pair: Pair, frame: Frame, start: &'static Start) -> Result<Target> {
     let (path, name) = (module.path, start.name);
+    // PEFT starts an embedding's factors as usual, and cuts nothing out of it.
+    if frame == Frame::Embedding {
+        return module.scaled(Lora(pair), frame);
+    }
     ensure!(
         frame == Frame::Linear,
         InvalidAdapter,
-        "{path} is not a linear layer, and init_lora_weights says {name}, which starts only those; use the config that was saved with these weights"
+        "{path} is a convolution, and init_lora_weights says {name}, which PEFT cannot start one with; use the config that was saved with these weights"
     );
     ensure!(
         !roles::is_head(path),
         Unsupported,
-        "init_lora_weights says {name}, so training rewrote {path}, and with it any embedding that is tied to it; run the adapter unmerged"
+        "init_lora_weights says {name}, so training rewrote {path}, and with it any embedding that is tied to it; save the adapter with save_embedding_layers=True, or run it unmerged"
     );
-    module.scaled(Residual { pair, start }, frame)
+    // A layer that is narrower than `r` gives all the ranks that it has, at the scale of `r`.
+    let (own, stated) = (pair.rank(), module.scales.stated_rank(module.config_path)?);
+    let rank = stated.filter(|rank| *rank > own && pair.shape().contains(&own)).unwrap_or(own);
+    let scale = module.scales.scale(module.config_path, rank)?;
+    Ok(Target::updating(path, Residual { pair, start }, frame, scale))
 }
 
 #[derive(Debug)]

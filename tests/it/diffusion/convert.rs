@@ -183,3 +183,16 @@ fn ties_takes_the_pieces_of_a_joined_layer_as_one_update() {
     let found = fused(&Adapter::open(&output).unwrap()).plus(-1.0, &before);
     assert!(found.distance(&expected) < 1e-5);
 }
+
+#[test]
+fn adalora_is_saved_with_the_shapes_of_the_base() {
+    let case = crate::methods::cases::adalora("transformer_blocks.0.attn.to_k", [D, D]);
+    let (folder, (base, _), output) = (case.draft.save(), flux_pipeline(), Folder::new());
+    let (adapter, output) = (Adapter::open(&folder).unwrap(), output.join("out"));
+    refused(adapter.save(&output, Dialect::Kohya, &SaveOptions::new()), InvalidArgument, &["base"]);
+    let options = SaveOptions::new().base(&Checkpoint::open(&base).unwrap());
+    adapter.save(&output, Dialect::Diffusers, &options).unwrap();
+    let [wanted, got] = [adapter, Adapter::open(&output).unwrap()]
+        .map(|it| fused_with(&base, Fusion::new().adapter(&it, 1.0)).unwrap());
+    got.iter().for_each(|(key, got)| assert_rounded(got, &Nd::of(wanted.get(key).unwrap())));
+}

@@ -2,6 +2,7 @@
 //! same against PEFT.
 
 pub mod cases;
+mod layers;
 mod refusals;
 
 use cases::*;
@@ -27,6 +28,10 @@ fn adapted(case: &Case, model: &Model, is_conv1d: bool) -> Nd {
 
 fn open(draft: &Draft) -> lorafuse::Result<Adapter> {
     Adapter::open(save(draft))
+}
+
+fn saving_for(base: &Folder) -> SaveOptions {
+    SaveOptions::new().overwrite(true).base(&lorafuse::Checkpoint::open(base).unwrap())
 }
 
 fn with(model: &Model, key: &str, tensor: lorafuse::Tensor) -> Model {
@@ -196,7 +201,8 @@ fn adalora_is_saved_as_plain_lora() {
     let norm = want.plus(-1.0, &model.get(KEY)).values.iter().map(|it| it * it).sum::<f64>().sqrt();
     assert!((adapter.update_norm(MODULE).unwrap().unwrap() / norm - 1.0).abs() < 1e-6);
     let output = Folder::new();
-    adapter.save(&output, Dialect::Peft, &SaveOptions::new().overwrite(true)).unwrap();
+    let base = model.save();
+    adapter.save(&output, Dialect::Peft, &saving_for(&base)).unwrap();
     assert_eq!(Adapter::open(&output).unwrap().info().methods(), [Method::Lora]);
     assert_rounded(fuse(&model.save(), &output).unwrap().get(KEY).unwrap(), &want);
 }

@@ -91,6 +91,11 @@ fn a_tensor_of_the_wrong_shape_is_named() {
     }
     let huge = |draft: &mut Draft, _: &mut Model| drop(draft.add("w.boft_R", &[15, 1 << 14, 2, 2]));
     assert_refused(boft("w", SMALL, 2, 4), huge, Limit, &["32768 inputs"]);
+    let many = |draft: &mut Draft, _: &mut Model| {
+        draft.config["r"] = 4097.into();
+        draft.add("w.hra_u", &[48, 4097]);
+    };
+    assert_refused(hra("w", 48, false), many, Limit, &["4097 reflections"]);
 }
 
 #[test]
@@ -178,8 +183,9 @@ fn pissa_and_olora_need_a_base_that_determines_what_was_cut_out() {
 
         refused(open(&case("lm_head", SMALL).draft), Unsupported, &["lm_head", "tied"]);
         let mut draft = case("w", SMALL).draft;
-        draft.embedding("wpe", [4, 4]);
-        refused(open(&draft), InvalidAdapter, &["wpe", "not a linear layer"]);
+        draft.add("conv.lora_A.weight", &[2, 4, 3, 3]);
+        draft.add("conv.lora_B.weight", &[4, 2, 1, 1]);
+        refused(open(&draft), InvalidAdapter, &["conv is a convolution"]);
     }
 }
 
