@@ -134,7 +134,14 @@ impl Watch {
                 (*ticks, *since) = (status.ticks, Instant::now());
             } else if since.elapsed() > link.timeout {
                 let timeout = link.timeout;
-                return Err(link.abandon(error!(Distributed, "rank {rank} has made no progress for {timeout:?}; check its disks, or allow more time")));
+                let error = error!(
+                    Distributed,
+                    "rank {rank} has made no progress for {timeout:?}; check its disks, or allow more time"
+                );
+                // Each rank has its own clock, so the others may not know yet.
+                let text = error.problems()[0].message.to_shared();
+                link.all_gather(&Status { state: FAILED, text, ..*own }.encode()).ok();
+                return Err(link.abandon(error));
             }
         }
         Ok(all
