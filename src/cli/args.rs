@@ -115,7 +115,7 @@ pub enum Job {
     /// Describe an adapter or a model
     #[command(after_help = INSPECT_EXAMPLES)]
     Inspect(InspectArgs),
-    /// Write an adapter, or a blend of several, for PEFT or mlx-lm
+    /// Write an adapter, or a blend of several, for another tool or at a lower rank
     #[command(after_help = CONVERT_EXAMPLES)]
     #[command(override_usage = usage("convert", " --to <TOOL> --output <DIR>"))]
     Convert(ConvertArgs),
@@ -152,8 +152,8 @@ pub struct AdapterArgs {
 #[derive(Args)]
 #[command(next_help_heading = "Inputs")]
 pub struct InputArgs {
-    /// The base model: a folder, a GGUF file, or a hub id as ORG/NAME[@REVISION][:GGUF_TAG]. Without
-    /// it, the base that the adapter declares
+    /// The base model: a folder, a GGUF file, an image model's single file, or a hub id as
+    /// ORG/NAME[@REVISION][:GGUF_TAG]. Without it, the base that the adapter declares
     #[arg(long, value_name = "MODEL", value_hint = ValueHint::AnyPath)]
     pub model: Option<OsString>,
     #[command(flatten)]

@@ -49,6 +49,7 @@ pub fn widen(steps: &mut [Step], share: f64, catalog: &Catalog) -> Option<String
 
     let budget = (share * steps.iter().map(Step::output_bytes).sum::<u64>() as f64) as u64;
     let mut spent = 0;
+    let limit = if widenings.is_empty() { "in its format" } else { "within that share" };
     for Widening { step, from, to, bytes, .. } in widenings {
         if steps[step].to == from && spent + bytes <= budget {
             steps[step].to = to;
@@ -57,7 +58,7 @@ pub fn widen(steps: &mut [Step], share: f64, catalog: &Catalog) -> Option<String
     }
     (share > 0.0 && spent == 0).then(|| {
         let option = options::max_growth_of(share);
-        format!("{option} has no effect, as no changed weight can be widened within that share")
+        format!("{option} has no effect, as no changed weight can be widened {limit}")
     })
 }
 
