@@ -238,7 +238,7 @@ impl SaveOptions {
     /// Stops soon after `flag` is set, removes what was written, and returns an error of the kind
     /// [`Cancelled`](crate::ErrorKind::Cancelled). A signal handler may set it.
     pub fn cancel_on(mut self, flag: Arc<AtomicBool>) -> Self {
-        self.0.run = self.0.run.cancel_on(flag);
+        self.0.run = self.0.run.cancel_on(flag).writing_files();
         self
     }
 }

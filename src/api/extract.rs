@@ -62,7 +62,7 @@ impl ExtractOptions {
 
     /// Follows and stops the work. Progress counts the bytes of the tensors that are decomposed.
     pub fn run(mut self, run: RunOptions) -> Self {
-        self.0.run = run;
+        self.0.run = run.writing_files();
         self
     }
 }

@@ -63,8 +63,6 @@ pub struct Extraction {
     pub class: Option<&'static str>,
     /// The modules that are replaced whole, with all the modules inside them.
     pub modules: BTreeSet<String>,
-    /// The modules with factors that are single experts, which transformers stacks as it loads them.
-    pub stacked: BTreeSet<String>,
 }
 
 pub struct Whole {

@@ -13,6 +13,7 @@ use crate::common::error::{Result, ensure};
 pub struct RunOptions {
     pub(crate) progress: Option<Arc<Observer>>,
     cancel: Option<Arc<AtomicBool>>,
+    writes_files: bool,
 }
 
 impl RunOptions {
@@ -34,9 +35,15 @@ impl RunOptions {
         self
     }
 
+    /// For work whose result is files, which changes only what an interruption says.
+    pub(crate) fn writing_files(self) -> Self {
+        Self { writes_files: true, ..self }
+    }
+
     pub(crate) fn proceed(&self) -> Result<()> {
         let is_cancelled = self.cancel.as_ref().is_some_and(|flag| flag.load(Ordering::Relaxed));
-        ensure!(!is_cancelled, Cancelled, "interrupted; nothing was changed");
+        let done = if self.writes_files { "written" } else { "changed" };
+        ensure!(!is_cancelled, Cancelled, "interrupted; nothing was {done}");
         Ok(())
     }
 }

@@ -100,6 +100,9 @@ struct PartRule {
     prefixes: [String; 2],
     /// False if it has a condition that this checkpoint does not meet.
     is_active: bool,
+    /// Whether the part's class only borrows the config of the type that the rule is for, and has
+    /// none of the names that the rule gives.
+    is_borrowed: bool,
 }
 
 /// The rules of one model.
@@ -148,6 +151,20 @@ impl PartRule {
         };
         Some([prefix, &inner[..whole.start()], &text, &inner[whole.end()..]].concat())
     }
+
+    /// Whether it renames this key to something that the model cannot have. That is so if the key
+    /// already has what the rule adds, as `attn.q_norm` has for a rule from `q_norm` to that.
+    fn spoils(&self, key: &str) -> bool {
+        let Some(((_, inner), from)) = self.split(key).zip(self.rule.from.as_ref()) else {
+            return false;
+        };
+        let Some(found) = from.find(inner) else { return false };
+        let Some(whole) = found.get(0) else { return false };
+        let to = self.rule.to.replace("${1}", found.get(1).map_or("", |group| group.as_str()));
+        let is_there = |start| inner.get(start..start + to.len()) == Some(&to);
+        let mut starts = whole.end().saturating_sub(to.len())..=whole.start();
+        self.is_borrowed || (to.len() > whole.as_str().len() && starts.any(is_there))
+    }
 }
 
 /// Applies the renames in order. The second result says whether the key matched a rename that
@@ -182,17 +199,30 @@ impl Conversion {
             let inner = part.path.strip_prefix(own_prefix).unwrap_or(&part.path);
             let inner = inner.trim_start_matches('.');
             let full = if part.path.is_empty() { "" } else { &names::join(own_prefix, inner) };
-            conversion.add(rules, [full, inner], catalog);
+            // An example is MaskFormer's own backbone, whose config is Swin's.
+            let tasks = &part.model_type.tasks;
+            let is_borrowed = !has_own
+                && !part.config_path.is_empty()
+                && !tasks.is_empty()
+                && !tasks.values().any(|class| *class == part.class_name);
+            conversion.add(rules, [full, inner], is_borrowed, catalog);
         }
-        conversion.add(rules_named(FOR_ALL).unwrap_or_default(), ["", ""], catalog);
+        conversion.add(rules_named(FOR_ALL).unwrap_or_default(), ["", ""], false, catalog);
         conversion
     }
 
-    fn add(&mut self, rules: &'static [Rule], paths: [&str; 2], catalog: &Catalog) {
+    fn add(
+        &mut self,
+        rules: &'static [Rule],
+        paths: [&str; 2],
+        is_borrowed: bool,
+        catalog: &Catalog,
+    ) {
         for rule in rules {
             let dotted =
                 |path: &str| if path.is_empty() { String::new() } else { format!("{path}.") };
-            let mut applied = PartRule { rule, prefixes: paths.map(dotted), is_active: true };
+            let mut applied =
+                PartRule { rule, prefixes: paths.map(dotted), is_active: true, is_borrowed };
             if let Some(condition) = &rule.condition {
                 let meets = |key| applied.matches(condition, &rename(&self.renames, key).0);
                 applied.is_active = catalog.names().any(meets);
@@ -224,6 +254,12 @@ impl Conversion {
             };
             sources.insert(name.into_owned(), source);
         }
+    }
+
+    /// Whether transformers loads a key under that very name although a rename matches it. It does
+    /// where the model has no tensor of the new name.
+    pub fn keeps(&self, key: &str) -> bool {
+        self.renames.iter().any(|applied| applied.is_active && applied.spoils(key))
     }
 
     /// Notes a key as an input of the first join that matches its name, if one does.

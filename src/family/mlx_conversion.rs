@@ -202,6 +202,8 @@ pub fn shown_form(catalog: &Catalog, key: &str) -> Option<Form> {
     let is_depthwise =
         ["conv1d.weight", "conv_1d.weight", "conv.conv.weight"].map(|end| key.ends_with(end));
     match is_depthwise.contains(&true).then(|| catalog.shape(key))?? {
+        // Encoders of sound also have pointwise convolutions, which have this shape from the start.
+        [_, (2..), 1] if roles::is_in_tower(key) && !key.contains("depthwise") => None,
         [_, (2..), 1] => Some(Form::Mlx),
         [_, 1, (2..)] => Some(Form::Original),
         _ => None,

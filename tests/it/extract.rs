@@ -199,7 +199,9 @@ fn a_new_head_brings_its_class_and_labels_and_the_tokenizer_follows() {
         extract_with(&base.save(), &folder, Rank::Fixed(2), ExtractOptions::new()).unwrap();
     let [config, fused] = assert_round_trip(&base, &tuned, &out);
     assert!(config["task_type"] == "SEQ_CLS" && merged(fused.clone(), changes) == fused, "{fused}");
-    assert!(report.warnings().concat().contains("lacks lm_head.weight"));
+    let warnings = report.warnings().concat();
+    assert!(warnings.contains("lacks lm_head.weight"));
+    assert!(warnings.contains("rope_theta, id2label, and PEFT reads no"), "{warnings}");
     let files =
         ["adapter_config.json", "adapter_model.safetensors", "chat_template.jinja", "config.json"];
     assert_eq!(Vec::from_iter(snapshot(&out).into_keys()), files);
@@ -314,10 +316,59 @@ fn it_stops_when_asked_and_never_replaces_a_model() {
     let run = RunOptions::new().cancel_on(flag.clone());
     let run = run.progress(move |_| flag.store(true, std::sync::atomic::Ordering::Relaxed));
     let stopped = extract_with(&base, &tuned, Rank::Fixed(2), ExtractOptions::new().run(run));
-    refused(stopped.map(drop), Cancelled, &[]);
+    refused(stopped.map(drop), Cancelled, &["nothing was written"]);
 
     let [old, new] = [&base, &tuned].map(|it| Checkpoint::open(it).unwrap());
     let (before, options) = (snapshot(&tuned), ExtractOptions::new().overwrite(true));
     refused(lorafuse::extract(&old, &new, Rank::Fixed(2), &tuned, &options), Destination, &[]);
     assert_eq!(snapshot(&tuned), before);
+}
+
+#[test]
+fn a_key_that_transformers_loads_as_it_is_keeps_its_name() {
+    let swin = "pixel_level_module.encoder.model.encoder.layers.0.blocks.0.intermediate.dense";
+    let molmo = json!({"model_type": "molmo3_text", "architectures": ["Molmo3TextModel"]});
+    let (whole_molmo, affinity) =
+        (json!({"model_type": "molmo3"}), "model.grounding.image_encoder.mask_affinity.conv");
+    let mask = json!({"model_type": "maskformer", "architectures": ["MaskFormerModel"]});
+    for (config, stored, in_memory) in [
+        (&molmo, "layers.0.q_norm", "layers.0.self_attn.q_norm"),
+        (&molmo, "layers.0.self_attn.q_norm", "layers.0.self_attn.q_norm"),
+        (&whole_molmo, affinity, affinity),
+        (&mask, swin, swin),
+    ] {
+        let key = format!("{stored}.weight");
+        let base = Model::with(&[(&key, &[5, 4]), ("other.fc.weight", &[5, 4])], config.clone());
+        let tuned = trained(&base, &[""]);
+        let (out, _) = extract(&base, &tuned, 2).unwrap();
+        let [config, _] = assert_round_trip(&base, &tuned, &out);
+        assert_eq!(config["modules_to_save"], json!([in_memory]));
+    }
+}
+
+#[test]
+fn a_pointwise_convolution_in_a_tower_is_no_sign_of_mlx() {
+    let with = |conv: &str| {
+        let key = format!("audio_embed.encoders.0.{conv}.weight");
+        let base = Model::with(&[(&key, &[8, 4, 1]), ("h.0.fc.weight", &[5, 4])], json!({}));
+        extract(&base, &trained(&base, &["fc"]), 2).map(drop)
+    };
+    with("ext_pw_conv_1d").unwrap();
+    refused(with("depthwise_conv1d"), Unsupported, &["converted to MLX"]);
+}
+
+#[test]
+fn a_pipeline_gets_a_warning_that_peft_does_not_load_it() {
+    let base = Model::with(&[("transformer_blocks.0.attn.to_q.weight", &[5, 4])], json!({}));
+    let [base, tuned] = [&base, &trained(&base, &[""])].map(|model| {
+        let (pipeline, saved) = (Folder::new(), model.save());
+        let index = json!({"transformer": ["diffusers", "FluxTransformer2DModel"]});
+        pipeline.write("model_index.json", index.to_string());
+        pipeline.write("transformer/config.json", "{}");
+        let weights = pipeline.join("transformer/diffusion_pytorch_model.safetensors");
+        std::fs::copy(saved.join("model.safetensors"), weights).unwrap();
+        pipeline
+    });
+    let (_, report) = extract_with(&base, &tuned, Rank::Fixed(2), ExtractOptions::new()).unwrap();
+    assert!(report.warnings().concat().contains("PEFT loads neither"), "{report:?}");
 }

@@ -220,10 +220,35 @@ fn a_refusal_leaves_nothing_behind() {
         (&adapter, SaveOptions::new().rank(Rank::Energy(f64::NAN)), InvalidArgument, "energy"),
         (&adapter, dare(0.0), InvalidArgument, "density"),
         (&adapter, rank(1).threads(0), InvalidArgument, "threads"),
-        (&adapter, rank(1).cancel_on(Arc::new(true.into())), Cancelled, "interrupted"),
+        (&adapter, rank(1).cancel_on(Arc::new(true.into())), Cancelled, "nothing was written"),
         (&huge, dare(0.1), NotFinite, "smaller weights"),
     ] {
         refused(adapter.save(parent.join("out"), Dialect::Peft, &options), kind, &[mention]);
         assert_eq!(parent.path().read_dir().unwrap().count(), 0);
     }
+}
+
+#[test]
+fn a_density_that_leaves_nothing_is_warned_of() {
+    let adapter = Lora::new([(UP, [29, HIDDEN])], 2, 1).peft();
+    for (density, is_empty) in [(1e-9, true), (0.5, false)] {
+        for method in [BlendMethod::Ties { density }, BlendMethod::Dare { density }] {
+            let options = SaveOptions::new().method(method);
+            let (out, report) = save(&[(&adapter, 1.0)], Dialect::Peft, options).unwrap();
+            assert_eq!(update(&out, UP).values.iter().all(|it| *it == 0.0), is_empty);
+            assert_eq!(report.warnings().concat().contains(&format!("zero in {UP}")), is_empty);
+        }
+    }
+}
+
+#[test]
+fn single_experts_are_written_so_that_peft_can_stack_them() {
+    let modules = [0, 1].map(|expert| format!("model.layers.0.mlp.experts.{expert}.w2"));
+    let [first, second] = [(0, 1), (1, 3)]
+        .map(|(at, rank)| Lora::new([(&*modules[at], [7, 5])], rank, at as u64).peft());
+    let options = SaveOptions::new().rank(Rank::Energy(1.0));
+    let (out, _) = save(&[(&first, 1.0), (&second, 1.0)], Dialect::Peft, options).unwrap();
+    let config = read_json(out.join("adapter_config.json"));
+    let targets = json!([modules[0], modules[1], "model.layers.0.mlp.experts.w2"]);
+    assert_eq!([&config["target_modules"], &config["rank_pattern"]], [&targets, &json!({})]);
 }

@@ -36,6 +36,10 @@ MEMORY_BYTES = 6 << 30
 
 
 def fine_tune(model: Any) -> None:
+    # Training leaves a table's row for padding alone, and some classes reset it as they load.
+    tables = [it for it in model.modules() if isinstance(it, torch.nn.Embedding)]
+    padding = [it.weight.data[it.padding_idx] for it in tables if it.padding_idx is not None]
+    before = [row.clone() for row in padding]
     for name, parameter in model.named_parameters():
         # No adapter can hold a parameter of the model's own class.
         if "." not in name or not parameter.is_floating_point():
@@ -45,6 +49,8 @@ def fine_tune(model: Any) -> None:
             parameter.data += 0.05 * torch.randn(*stack, rows, 2) @ torch.randn(*stack, 2, cols)
         else:
             parameter.data += 0.05 * torch.randn_like(parameter)
+    for row, values in zip(padding, before, strict=True):
+        row.copy_(values)
 
 
 def merged(model: Any, adapter: Path) -> dict[str, torch.Tensor]:

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::config::TASKS;
 use crate::common::names;
 use crate::dialect::writing::{Factors, Files, Gathered, Layer, Piece, f32_part};
-use crate::family::roles;
+use crate::family::{experts, roles};
 use crate::io::json::Object;
 use crate::io::pattern::endings;
 
@@ -113,15 +113,14 @@ fn config(gathered: &Gathered, rank: usize) -> Object {
 
 /// PEFT gives a stack of experts the config's rank.
 fn has_own_rank(gathered: &Gathered, module: &str) -> bool {
-    gathered.has_own_ranks
-        && gathered.extraction.as_ref().is_none_or(|it| !it.stacked.contains(module))
+    gathered.has_own_ranks && experts::list_of(module).is_none()
 }
 
 /// Every module with factors. PEFT finds a stack of experts only by a name that has no expert's number.
 fn targets(gathered: &Gathered) -> impl Iterator<Item = String> {
-    let experts = gathered.extraction.iter().flat_map(|it| &it.stacked);
-    let stacks = experts.map(|it| names::join(names::parent(names::parent(it)), names::leaf(it)));
-    gathered.factors.keys().cloned().chain(stacks.collect::<BTreeSet<_>>())
+    let stack = |module: &String| Some(names::join(experts::list_of(module)?, names::leaf(module)));
+    let stacks: BTreeSet<_> = gathered.factors.keys().filter_map(stack).collect();
+    gathered.factors.keys().cloned().chain(stacks)
 }
 
 /// A pattern for each module that keeps a rank other than the config's.

@@ -92,7 +92,7 @@ pub fn choose<'a>(
     {
         let error = error!(
             Unsupported,
-            "transformers rearranges {key} as it loads it, so PEFT has no module for it; save both models again, with save_original_format=False"
+            "transformers rearranges {key} as it loads it, so PEFT has no module for it; save both models again, with save_original_format=False, and if they were saved so, use the tuned model as it is"
         );
         problems.push(error.about(key));
     }

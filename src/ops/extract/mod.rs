@@ -17,7 +17,9 @@ use crate::adapter::{self, Member, ReadOptions};
 use crate::catalog::comparison::{LABELS, differences};
 use crate::catalog::config;
 use crate::common::error::{ErrorKind, Result};
+use crate::common::options::model_for_saving;
 use crate::common::threads;
+use crate::common::words::listed;
 use crate::container::output::SideFiles;
 use crate::container::{Checkpoint, damage};
 use crate::dialect::Dialect;
@@ -52,7 +54,8 @@ pub fn extract(
 ) -> Result<SaveReport> {
     Reduction { rank: Some(rank), threads: options.threads, ..Reduction::default() }.check()?;
     let (parameters, lacking) = pairing::pair(base, tuned)?;
-    let side = side_files(base, tuned)?;
+    let settings = changed_settings(base, tuned)?;
+    let side = side_files(tuned, !settings.is_empty())?;
     let files = side.files.keys().cloned().collect();
     let destination =
         Destination::new(folder, Rule { kind: ADAPTER, files, overwrite: options.overwrite })?;
@@ -75,9 +78,7 @@ pub fn extract(
     gathered.has_own_ranks = matches!(rank, Rank::Energy(_));
     gathered.choose_scale(Dialect::Peft);
     gathered.warnings.extend(kept::warn_of_little(&approximations, "use the tuned model as it is"));
-    gathered
-        .warnings
-        .extend(warn_of_loading(&choice, tuned.catalog().model_type().unwrap_or_default()));
+    gathered.warnings.extend(warn_of_loading(&choice, tuned, &settings));
     let written = save::write(&gathered, approximations, Dialect::Peft, &side, &staging, run)?;
 
     let of_fusion = check_fuses(staging.folder(), base, folder)?;
@@ -94,18 +95,23 @@ pub fn extract(
     Ok(SaveReport { warnings: warnings.concat().into(), ..written })
 }
 
-/// The tuned model's tokenizer and other files that loaders read. Its config is among them only if
-/// training changed that, since transformers takes a folder with a config for a whole model.
-fn side_files(base: &Checkpoint, tuned: &Checkpoint) -> Result<SideFiles> {
-    let Some(root) = tuned.catalog().folder.as_deref() else { return Ok(SideFiles::default()) };
-    let mut side = SideFiles::loaded_from(root);
+/// The fields of the config that training changed.
+fn changed_settings(base: &Checkpoint, tuned: &Checkpoint) -> Result<Vec<String>> {
     let configs = tuned.catalog().config.fields()?.zip(base.catalog().config.fields()?);
     // A field that the base lacks is most likely a default that a newer version writes out.
-    let is_changed = configs.into_iter().flat_map(|(new, old)| differences(new, old)).any(|it| {
+    let changed = configs.into_iter().flat_map(|(new, old)| differences(new, old)).filter(|it| {
         let is_stated = !it.found.is_null() || it.is_trainable() || LABELS.contains(&&*it.field);
         is_stated && !["architectures", "tie_word_embeddings", "vocab_size"].contains(&&*it.field)
     });
-    if is_changed {
+    Ok(changed.map(|it| it.path()).collect())
+}
+
+/// The tuned model's tokenizer and other files that loaders read. Its config is among them only if
+/// training changed that, since transformers takes a folder with a config for a whole model.
+fn side_files(tuned: &Checkpoint, is_config_changed: bool) -> Result<SideFiles> {
+    let Some(root) = tuned.catalog().folder.as_deref() else { return Ok(SideFiles::default()) };
+    let mut side = SideFiles::loaded_from(root);
+    if is_config_changed {
         side.take(Path::new(config::FILE), &root.join(config::FILE));
     }
     side.sources().try_for_each(|path| damage::check(path, ErrorKind::InvalidCheckpoint))?;
@@ -115,12 +121,10 @@ fn side_files(base: &Checkpoint, tuned: &Checkpoint) -> Result<SideFiles> {
 fn with_whole_tensors(choice: &Choice, tuned: &Checkpoint) -> Result<Gathered> {
     let config = &tuned.catalog().config;
     let class = Architecture::of(config).map(|model| model.whole().class_name);
-    let stacked = choice.factored.iter().flatten().filter(|it| it.is_stacked);
     let mut gathered = Gathered {
         extraction: Some(Extraction {
             class: class.filter(|class| config.names_class(class)),
             modules: choice.modules.iter().map(|module| module.to_string()).collect(),
-            stacked: stacked.map(|it| it.module().into()).collect(),
         }),
         warnings: choice.warnings.clone(),
         ..Gathered::default()
@@ -183,7 +187,19 @@ fn decompose(
 }
 
 /// What has to be minded when PEFT itself uses the adapter.
-fn warn_of_loading(choice: &Choice, model_type: &str) -> impl Iterator<Item = String> + use<> {
+fn warn_of_loading(choice: &Choice, tuned: &Checkpoint, settings: &[String]) -> Vec<String> {
+    let (path, model_type) = (tuned.path(), tuned.catalog().model_type().unwrap_or_default());
+    if path.join(config::PIPELINE_FILE).exists() || (path.is_file() && model_type.is_empty()) {
+        return vec![format!(
+            "{} is a pipeline or a single file, and PEFT loads neither; merge the adapter with lorafuse, or for an image model convert it for kohya or diffusers with {}",
+            path.display(),
+            model_for_saving()
+        )];
+    }
+    let settings = (!settings.is_empty()).then(|| format!(
+        "the tuned model's config differs from the base's in {}, and PEFT reads no such setting from an adapter; load the base with the tuned model's config",
+        listed(settings)
+    ));
     let mut tables = choice.copied.iter().filter(|it| roles::is_token_embedding(it.module()));
     let resized = tables.find(|it| it.base.is_some_and(|base| base.shape != it.tuned.shape));
     let resized = resized.and_then(|it| Some((&it.name, it.tuned.shape.first()?)));
@@ -201,7 +217,7 @@ fn warn_of_loading(choice: &Choice, model_type: &str) -> impl Iterator<Item = St
     let experts = are_lost.then(|| format!(
         "each expert is saved by itself, which PEFT passes over in a {model_type} model, where transformers stacks the experts; merge the adapter with lorafuse"
     ));
-    resized.into_iter().chain(tied).chain(experts)
+    resized.into_iter().chain(tied).chain(experts).chain(settings).collect()
 }
 
 /// Plans a fusion of the adapter into the base, so that no adapter is published that does not fit.

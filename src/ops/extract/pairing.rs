@@ -94,7 +94,8 @@ impl<'a> Named<'a> {
     /// Each key with its name in memory, unless it is rearranged.
     fn names(&self) -> Vec<(&Arc<str>, Option<String>)> {
         let (mut sources, mut converted) = (HashMap::new(), HashMap::new());
-        self.index.conversion.index(self.keys(), &mut sources);
+        let conversion = &self.index.conversion;
+        conversion.index(self.keys().filter(|key| !conversion.keeps(key)), &mut sources);
         for (name, source) in &sources {
             match source {
                 LoadedFrom::Key(key) => _ = converted.insert(key, Some(name.clone())),

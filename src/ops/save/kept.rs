@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::spill::Spilled;
 use crate::common::options;
+use crate::common::words::listed;
 
 /// A module that keeps less than this share of its energy gets a warning.
 const LITTLE: f64 = 0.5;
@@ -66,6 +67,18 @@ pub fn warn_of_little(all: &[Approximation], otherwise: &str) -> Option<String> 
         all.len(),
         options::rank_or_energy()
     ))
+}
+
+/// A warning if nothing is left of some pruned blends, which by their shares alone would look whole.
+pub fn warn_of_nothing(all: &[Approximation]) -> Option<String> {
+    let empty: Vec<_> = all.iter().filter(|it| it.energy == 0.0).map(|it| &it.module).collect();
+    (!empty.is_empty()).then(|| {
+        format!(
+            "the pruned blend is zero in {}; if the adapters change those modules, raise {}",
+            listed(empty),
+            options::density()
+        )
+    })
 }
 
 /// A warning if the ranks differ. `is_padded` says whether the files have one rank all the same.

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use crate::adapter::info::AdapterInfo;
 use crate::adapter::{self, Member, ReadOptions};
 use crate::codec;
-use crate::common::error::{IoContext, Result, ensure};
+use crate::common::error::{ErrorKind, IoContext, Result, ensure};
 use crate::common::message::Warnings;
 use crate::common::options::model_for_saving;
 use crate::common::part::Part;
@@ -192,7 +192,15 @@ fn reduce_to_gguf(
     let folder = scratch.path().join("adapter");
     let first = Options { base: None, renames: Vec::new(), ..options.clone() };
     let dialect = Some(members[0].contents.dialect).filter(|it| it.spec().write.is_some());
-    let reduced = save(members, info, &folder, dialect.unwrap_or(Dialect::Peft), &first)?;
+    let reduced = save(members, info, &folder, dialect.unwrap_or(Dialect::Peft), &first);
+    // That error asks for the base, and a GGUF one cannot settle names between two dialects.
+    let is_mixed = members.iter().any(|it| it.contents.dialect != members[0].contents.dialect);
+    ensure!(
+        !(is_mixed && reduced.as_ref().is_err_and(|it| it.kind() == ErrorKind::InvalidArgument)),
+        Unsupported,
+        "these adapters are of different tools, and a GGUF base does not settle their names; save the smaller blend for PEFT first, with the safetensors base, and convert that"
+    );
+    let reduced = reduced?;
     let mut contents = adapter::open(&folder, &ReadOptions::new())?;
     contents.path.clone_from(&members[0].contents.path);
     let written =

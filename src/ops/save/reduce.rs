@@ -95,7 +95,10 @@ impl Reduction {
         gathered.has_own_ranks = matches!(rank, Rank::Energy(_));
         let otherwise = match self.method {
             BlendMethod::Sum => "use the adapter as it is".into(),
-            _ => format!("raise {}", options::density()),
+            _ => {
+                gathered.warnings.extend(kept::warn_of_nothing(&approximations));
+                format!("raise {}", options::density())
+            }
         };
         gathered.warnings.extend(kept::warn_of_little(&approximations, &otherwise));
         Ok(approximations)

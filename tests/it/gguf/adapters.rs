@@ -174,3 +174,25 @@ fn an_adapter_is_cut_to_a_rank_on_its_way_to_gguf() {
     let (found, key) = (applied(&base, &Gguf::read(folder.join("a.gguf"))), "blk.1.attn_k.weight");
     assert!(found.get(key).distance(&expected.get(key)) < 1e-6);
 }
+
+#[test]
+fn a_blend_whose_names_need_a_base_gets_a_remedy_on_its_way_to_gguf() {
+    let (folder, mut draft) = (Folder::new(), Draft::mlx("lora"));
+    draft.add("model.embed_tokens.lora_a", &[TOKENS, 2]);
+    draft.add("model.embed_tokens.lora_b", &[2, WIDTH]);
+    let lora = Lora::new([("model.layers.1.self_attn.k_proj", [16, WIDTH])], 2, 1);
+    let [first, second] = [lora.peft(), draft.save()].map(|it| Adapter::open(it).unwrap());
+    let mut base = converted(&llama().tensors);
+    base.tensors.retain(|name, _| name != "output.weight");
+    let base = Checkpoint::open(base.save(&folder, "base.gguf")).unwrap();
+    let blend = Adapter::blend(&[(&first, 1.0), (&second, 1.0)]).unwrap();
+    let save = |options: SaveOptions| {
+        blend.save(folder.join("a.gguf"), Dialect::Gguf, &options.base(&base))
+    };
+    refused(save(SaveOptions::new()), Unsupported, &["tied"]);
+    refused(
+        save(SaveOptions::new().rank(lorafuse::Rank::Fixed(1))),
+        Unsupported,
+        &["for PEFT first"],
+    );
+}
