@@ -51,10 +51,12 @@ pub fn approximations(text: &mut Text, report: &SaveReport) {
     );
     let mut sorts = BTreeMap::<_, Vec<_>>::new();
     for module in report.approximations() {
-        sorts
-            .entry(module.module().rsplit('.').next().unwrap_or_default())
-            .or_default()
-            .push(module);
+        let sort = module.module().rsplit('.').find(|part| part.parse::<usize>().is_err());
+        sorts.entry(sort.unwrap_or_default()).or_default().push(module);
+    }
+    // kohya's names have no dots, so each of its modules would get a line.
+    if sorts.len() > 24 {
+        return;
     }
     let span = |[least, most]: [String; 2]| {
         if least == most { least } else { format!("{least} to {most}") }
