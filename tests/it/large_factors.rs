@@ -81,10 +81,10 @@ fn the_interleaved_factors_of_256_experts_are_never_all_in_memory() {
     alone(|| {
         let [key, a, b] =
             ["down_proj", "lora_A.weight", "lora_B.weight"].map(|name| format!("{EXPERTS}.{name}"));
-        // B takes 64 MiB.
-        let factors = [(&*a, DType::F32, &[4096, 16][..]), (&b, DType::F32, &[4096, 4096])];
+        // B takes 128 MiB.
+        let factors = [(&*a, DType::F32, &[4096, 16][..]), (&b, DType::F32, &[8192, 4096])];
         let config = for_experts(16).to_string();
-        let grown = growth((&key, DType::BF16, &[256, 4096, 16]), &factors, &config);
-        assert!(grown < 60, "{grown} MiB");
+        let grown = growth((&key, DType::BF16, &[256, 8192, 16]), &factors, &config);
+        assert!(grown < 96, "{grown} MiB");
     });
 }
