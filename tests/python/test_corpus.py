@@ -39,7 +39,14 @@ def test_python_agrees_with_the_command(path: Path) -> None:
     loaded = contents(lorafuse.load(model, adapters, **options))
     if Path("theirs").is_dir():
         assert files("ours") == files("theirs") != {}
-        assert loaded == contents(read("theirs"))
+        folders = [Path("theirs"), *filter(Path.is_dir, Path("theirs").iterdir())]
+        # In a pipeline, the name of each tensor begins with that of its component.
+        written = {
+            ".".join([*folder.parts[1:], name]): tensor
+            for folder in folders
+            for name, tensor in read(folder).items()
+        }
+        assert loaded == contents(written)
     else:
         written = Path("theirs").read_bytes()
         assert Path("ours").read_bytes() == written
