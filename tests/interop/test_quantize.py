@@ -207,6 +207,7 @@ def test_transformers_loads_the_layers_that_it_would_have_quantized(
     settings = transformers.FineGrainedFP8Config()
     wanted = type(model).from_pretrained(exact, quantization_config=settings).state_dict()
     got = load_whole(type(model), ours).state_dict()
+    dense = type(model).from_pretrained(exact).state_dict()
     assert set(got) <= set(wanted)
     for name, tensor in wanted.items():
         # transformers leaves a weight with short tiles dense, with scales that mean nothing.
@@ -215,9 +216,13 @@ def test_transformers_loads_the_layers_that_it_would_have_quantized(
         elif name.endswith("_scale_inv"):
             torch.testing.assert_close(got[name], tensor, rtol=3e-7, atol=0)
         elif got[name].dtype == torch.float8_e4m3fn:
-            # A scale's last bit decides the values that lie midway between two codes.
-            steps = (got[name].view(torch.uint8).int() - tensor.view(torch.uint8).int()).abs()
-            assert steps.max() <= 1 and steps.float().mean() < 0.01, name
+            # Zero has two codes, and a value may lie midway between two. So a code may differ from
+            # transformers', but may not be further from the exact value.
+            scales = wanted[f"{name}_scale_inv"].repeat_interleave(128, -1)
+            position = dense[name].double() / scales.repeat_interleave(128, -2)
+            own, theirs = ((it.double() - position).abs() for it in (got[name], tensor))
+            # The weight and its update are each rounded to f32 on a grid that reaches 448.
+            assert (own <= theirs + 2e-6 * position.abs() + 1e-4).all(), name
         else:
             assert torch.equal(got[name], tensor.to(got[name].dtype)), name
 
