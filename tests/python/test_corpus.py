@@ -39,8 +39,9 @@ def test_python_agrees_with_the_command(path: Path) -> None:
     loaded = contents(lorafuse.load(model, adapters, **options))
     if Path("theirs").is_dir():
         assert files("ours") == files("theirs") != {}
-        folders = [Path("theirs"), *filter(Path.is_dir, Path("theirs").iterdir())]
         # In a pipeline, the name of each tensor begins with that of its component.
+        is_pipeline = Path("theirs/model_index.json").exists()
+        folders = Path("theirs").iterdir() if is_pipeline else [Path("theirs")]
         written = {
             ".".join([*folder.parts[1:], name]): tensor
             for folder in folders
