@@ -20,20 +20,24 @@ pub fn target(module: &str, parameter: &'static str, tensor: &Arc<Stored>, scale
     };
     Target {
         parameter: parameter.into(),
-        ..Target::updating(module, Difference(values), frame, scale)
+        ..Target::updating(module, Difference { name: "a difference", values }, frame, scale)
     }
 }
 
 #[derive(Debug)]
-struct Difference(Matrix);
+pub struct Difference {
+    /// What messages call it.
+    pub name: &'static str,
+    pub values: Matrix,
+}
 
 impl Update for Difference {
     fn name(&self) -> &'static str {
-        "a difference"
+        self.name
     }
 
     fn shape(&self) -> [Option<usize>; 2] {
-        [Some(self.0.rows), Some(self.0.cols)]
+        [Some(self.values.rows), Some(self.values.cols)]
     }
 
     fn rank(&self) -> Option<usize> {
@@ -41,16 +45,16 @@ impl Update for Difference {
     }
 
     fn tensor(&self) -> &Matrix {
-        &self.0
+        &self.values
     }
 
     fn is_untrained(&self) -> Option<bool> {
-        Some(self.0.is_zero())
+        Some(self.values.is_zero())
     }
 
     fn term(&self, usage: Usage) -> Result<Term> {
         let (all, scale) =
-            (self.0.oriented(usage.transposed), (usage.scale * usage.strength) as f32);
+            (self.values.oriented(usage.transposed), (usage.scale * usage.strength) as f32);
         Ok(Term::per_block(move |block| {
             let own = all.row_range(block.rows.clone()).read(block.cache)?;
             add_scaled(&mut block.sums.extra()?.values, scale, &own.values);
@@ -59,7 +63,7 @@ impl Update for Difference {
     }
 
     fn reference<'a>(&'a self, usage: Usage<'a>, _: Blocks) -> Result<Reference<'a>> {
-        let all = self.0.oriented(usage.transposed);
+        let all = self.values.oriented(usage.transposed);
         Ok(Box::new(move |rows, _| {
             let values = reference::read(&all.row_range(rows), usage)?;
             Ok(values.iter().map(|value| value * usage.scale).collect())
